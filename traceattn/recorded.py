@@ -19,6 +19,7 @@ class SdpaCall(msgspec.Struct, frozen=True, omit_defaults=True):
     masked: bool
     enabled: tuple[str, ...]  # backend names such as sdpa-flash, in torch's order of preference
     refused: dict[str, str]  # backend name to torch's own reason; eligible backends are absent
+    chosen: str | None = None  # the backend that torch picks for it
 
 
 class VarlenCall(msgspec.Struct, frozen=True):
@@ -40,6 +41,10 @@ class Recorded(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     # Consecutive unprofiled steps, with no wait added between them. Their mean is the true step time.
     step_ms: tuple[float, ...] = ()
+    # For each of those steps, the host's time inside `next()` of a DataLoader. Empty if none was used.
+    data_wait_ms: tuple[float, ...] = ()
+    # Those steps never settled: torch.compile was still at work, or a loader's stock of batches was still running down.
+    unsettled: bool = False
     # Unprofiled steps, each begun on an idle device: from its start until the host has issued all of it.
     host_issue_ms: tuple[float, ...] = ()
     # What the profiler adds on this host, with this recording's options, to each op and to each launch.
@@ -50,5 +55,6 @@ class Recorded(msgspec.Struct, frozen=True, omit_defaults=True):
     # python, torch, cuda, cudnn, flash-attn, gpu and traceattn, where present.
     versions: dict[str, str] = {}
     sdpa: tuple[SdpaCall, ...] = ()
+    # The distinct calls of the profiled steps themselves, since lengths change from step to step.
     varlen: tuple[VarlenCall, ...] = ()
     flex: tuple[FlexCall, ...] = ()

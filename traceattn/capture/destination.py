@@ -1,0 +1,70 @@
+"""Which files a recording writes, and what happens to those that are there already."""
+
+import os
+import re
+import time
+from pathlib import Path
+
+from traceattn.capture.options import Options
+from traceattn.capture.ranks import rank, world_size
+from traceattn.errors import TraceError
+
+_SUFFIX = re.compile(r"(\.json(\.(gz|xz|zst))?|\.gz|\.xz|\.zst)$", re.IGNORECASE)
+RANK_FILES_WAIT_S = 60.0
+
+
+class Destination:
+    """A folder gets `rank0.json.gz`, or `rank0.cycle1.json.gz`. A file gets those infixes only where it needs them."""
+
+    def __init__(self, path: Path, options: Options) -> None:
+        # Absolute, since the step may change the working directory.
+        path = Path(path).expanduser().absolute()
+        self._options = options
+        suffix = None if path.is_dir() else _SUFFIX.search(path.name)
+        self._folder = path.parent if suffix else path
+        self._stem = path.name[: suffix.start()] if suffix else None
+        self._suffix = suffix.group() if suffix else ".json.gz"
+
+    def path(self, cycle: int, of_rank: int | None = None) -> Path:
+        """The file for a cycle, counted from 0."""
+        parts = [] if self._stem is None else [self._stem]
+        if self._stem is None or world_size() > 1:
+            parts.append(f"rank{rank() if of_rank is None else of_rank}")
+        if self._options.repeat > 1:
+            parts.append(f"cycle{cycle + 1}")
+        return self._folder / (".".join(parts) + self._suffix)
+
+    def check(self) -> None:
+        """Refuse now what would otherwise fail, or destroy a trace, after all the steps have run."""
+        existing = next(folder for folder in (self._folder, *self._folder.parents) if folder.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):
+            raise TraceError(f"{existing}: is not a folder that can be written to. Choose another path for the trace.")
+        if not self._options.overwrite and (earlier := self._earlier()):
+            raise TraceError(
+                f"{earlier[0]}: already exists. Choose another path, or replace it with --force (overwrite=True)."
+            )
+
+    def clear(self) -> None:
+        """Remove what is left of the recording being replaced, so that a report does not mix the two."""
+        if self._options.overwrite:
+            for path in self._earlier():
+                if path != self.path(0):
+                    path.unlink(missing_ok=True)
+
+    def wait_for_ranks(self, since_s: float) -> None:
+        """Wait, for a bounded time, until the ranks on this machine have written their first file since `since_s`."""
+        local = os.environ.get("LOCAL_WORLD_SIZE", "")
+        paths = [self.path(0, other) for other in range(min(int(local), world_size()) if local.isdecimal() else 0)]
+        deadline = time.monotonic() + RANK_FILES_WAIT_S
+        while time.monotonic() < deadline and not all(p.exists() and p.stat().st_mtime >= since_s for p in paths):
+            time.sleep(0.05)
+
+    def _earlier(self) -> list[Path]:
+        """This rank's files, and in a folder those that no rank of this job would replace."""
+        cycles = range(self._options.repeat)
+        found = [self.path(cycle) for cycle in cycles if self.path(cycle).exists()]
+        if self._stem is None and self._folder.is_dir():
+            planned = {self.path(cycle, other) for cycle in cycles for other in range(world_size())}
+            ours = re.compile(r"rank\d+(\.cycle\d+)?\.json\.gz")
+            found += sorted(p for p in self._folder.iterdir() if ours.fullmatch(p.name) and p not in planned)
+        return found

@@ -1,0 +1,47 @@
+"""Starts and stops torch's profiler."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from traceattn.capture.device import gpus_in_use
+from traceattn.capture.options import Options
+from traceattn.errors import TraceError
+
+
+def refuse_running_profiler() -> None:
+    # The first flag covers all threads; the second also covers emit_nvtx and the legacy profiler.
+    if getattr(torch.autograd.profiler, "_is_profiler_enabled", False) or torch.autograd._profiler_enabled():
+        raise TraceError(
+            "Another torch profiler is already running in this process, and only one can run at a time. "
+            "Switch it off for this run, or give its trace to `traceattn report`."
+        )
+
+
+def new_profile(options: Options) -> Any:
+    refuse_running_profiler()
+    # torch 2.11 gives this advice for every profile. It is about an option that our users do not have.
+    warnings.filterwarnings("ignore", message=".*Profiler clears events at the end of each cycle")
+    return torch.profiler.profile(
+        activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if gpus_in_use() else [])],
+        record_shapes=options.shapes,
+        with_stack=options.stacks,
+        profile_memory=options.memory,
+    )
+
+
+def device_events(profile: Any) -> list[Any]:
+    """The kernels, copies and memsets of a finished profile, and any annotations on the device's rows."""
+    return [e for e in profile.profiler.kineto_results.events() if e.device_type() == torch.autograd.DeviceType.CUDA]
+
+
+def check_device_events(profile: Any) -> None:
+    """For a profile in which kernels are known to have run."""
+    if not device_events(profile):
+        raise TraceError(
+            "Kernels ran, but the profiler saw none: CUPTI, NVIDIA's tracing library, gave no device events. "
+            "Stop any other tool that holds it (Nsight, DCGM profiling), and check that the driver supports "
+            f"this torch's CUDA {torch.version.cuda} and that libcupti is installed."
+        )

@@ -1,0 +1,180 @@
+"""Records steps that we call (`record_steps`), or a loop that calls us (`Recorder`)."""
+
+import gc
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pathlib import Path
+from types import TracebackType
+
+from traceattn.capture.options import Options, Progress, silent
+from traceattn.capture.overhead import measure_overhead
+from traceattn.capture.profiling import refuse_running_profiler
+from traceattn.capture.ranks import Peers
+from traceattn.capture.session import Session
+from traceattn.capture.timing import Steps, compilations
+from traceattn.errors import TraceError
+
+ROUNDS = 4
+LEAST_STEPS_PER_ROUND = 5
+
+
+def record_steps(
+    steps: Mapping[str, Callable[[], object]],
+    paths: Mapping[str, Path],
+    options: Options,
+    progress: Progress | None = None,
+) -> dict[str, list[Path]]:
+    """Record each step function to its path, and return this rank's files.
+
+    A process stays slower after its first profile, so all are timed before any is profiled. They take turns, so
+    that a drift in the machine's speed falls on all alike.
+    """
+    say = progress or silent
+    peers = Peers()
+    sessions = {name: Session(paths[name], options, peers, say) for name in steps}
+    _check(steps, sessions)
+
+    def run(name: str, phase: Steps[None], doing: str = "") -> None:
+        if doing:
+            say(f"{doing} ({name})" if len(steps) > 1 else doing)
+        with closing(phase):
+            for _ in phase:
+                steps[name]()
+                sessions[name].steps_run += 1
+
+    for name, session in sessions.items():
+        run(name, session.timer.settle(options.skip), "Warming up")
+    if options.timed:
+        say(f"Timing {options.timed} steps without the profiler")
+        gc.collect()
+        # A loader's workers would stock up during the others' turns, and so hide a wait for data.
+        take_turns = len(steps) > 1 and not peers.any(any(s.timer.loaders.has_workers for s in sessions.values()))
+        for turn, count in enumerate(_round_sizes(options.timed) if take_turns else [options.timed]):
+            for name in reversed(sessions) if turn % 2 else sessions:
+                run(name, sessions[name].timer.time_steps(count))
+        for name, session in sessions.items():
+            run(name, session.timer.time_host_issue())
+    for name, session in sessions.items():
+        run(name, session.probe())
+    overhead = measure_overhead(options)
+    for name, session in sessions.items():
+        run(name, session.profile(overhead), f"Profiling {options.active} steps")
+    return {name: session.paths for name, session in sessions.items()}
+
+
+def _check(steps: Mapping[str, object], sessions: Mapping[str, Session]) -> None:
+    if not steps:
+        raise TraceError("There is no step to record. Pass a function that runs one training step.")
+    for name, step in steps.items():
+        if not callable(step):
+            raise TraceError(f"The step {name!r} is a {type(step).__name__}. Pass the function, without calling it.")
+    if len({session.destination.path(0) for session in sessions.values()}) < len(sessions):
+        raise TraceError("Two steps would be recorded to the same file. Give each its own path.")
+    refuse_running_profiler()
+    for session in sessions.values():
+        session.destination.check()
+
+
+def _round_sizes(timed: int) -> list[int]:
+    rounds = max(1, min(ROUNDS, timed // LEAST_STEPS_PER_ROUND))
+    return [timed // rounds + (turn < timed % rounds) for turn in range(rounds)]
+
+
+class Recorder:
+    """Records an existing loop: enter it before the loop, and call `step()` at the end of every step.
+
+    Once `done`, `step()` does nothing. If the recording fails midway the loop is left to run on: `problem` is set,
+    and raised when the block ends.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        options: Options,
+        progress: Progress | None = None,
+        *,
+        upsets: Callable[[], int] = compilations,
+    ) -> None:
+        self.done = False
+        self.problem: TraceError | None = None
+        self._options = options
+        self._say = progress or silent
+        self._session = Session(path, options, Peers(), self._say, upsets)
+        self._phases: Steps[None] | None = None
+
+    @property
+    def paths(self) -> list[Path]:
+        """The files that this rank has written so far."""
+        return list(self._session.paths)
+
+    def __enter__(self) -> "Recorder":
+        if self._phases is not None:
+            raise TraceError("A recording can be entered only once. Make a new one.")
+        refuse_running_profiler()
+        self._session.destination.check()
+        self._phases = self._run()
+        next(self._phases)
+        return self
+
+    def step(self) -> None:
+        if self.done:
+            return
+        if self._phases is None:
+            raise TraceError("step() was called before the recording began. Use it in a `with` block.")
+        self._session.steps_run += 1
+        try:
+            if not self._session.profiling:
+                refuse_running_profiler()
+            next(self._phases)
+        except StopIteration:
+            self.done = True
+        except TraceError as error:
+            self.problem = error
+            self._say(f"The recording has stopped: {error}")
+            self.close()
+
+    def close(self) -> None:
+        """Stop, and write the profiled steps that were finished."""
+        self.done = True
+        if self._phases is not None:
+            self._phases.close()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        try:
+            self.close()
+        except Exception as failure:
+            if error is None:
+                raise
+            # The loop's own error is the one to see, and often the cause of this one.
+            self._say(f"The recording could not be saved: {failure}")
+        if error is None and (self.problem or not self.paths):
+            raise self.problem or TraceError(self.shortfall())
+
+    def shortfall(self) -> str:
+        """Why a loop that has ended left no trace."""
+        ran, planned = self._session.steps_run, self._options.total_steps
+        if not ran:
+            return "Nothing was recorded: no step was finished. Call step() at the end of every step."
+        cause = f"this recording takes {planned}" + (
+            ", and more while they are still settling" if ran >= planned else ""
+        )
+        return (
+            f"Nothing was recorded: the loop ended after {ran} step{'s' * (ran != 1)}, and {cause}. Run more steps, "
+            "or take fewer: --skip 1 --timed 3 --warmup 1 --active 1 (skip=1, timed=3, ...) takes "
+            f"{Options(skip=1, timed=3, warmup=1, active=1).total_steps}."
+        )
+
+    def _run(self) -> Steps[None]:
+        session, options = self._session, self._options
+        self._say("Warming up")
+        yield from session.timer.settle(options.skip)
+        if options.timed:
+            self._say(f"Timing {options.timed} steps without the profiler")
+            gc.collect()
+            yield from session.timer.time_steps(options.timed)
+            yield from session.timer.time_host_issue()
+        yield from session.probe()
+        self._say(f"Profiling {options.active} steps")
+        yield from session.profile(measure_overhead(options))

@@ -1,0 +1,132 @@
+"""Times unprofiled steps.
+
+Each phase is a generator in which `yield` means "run one step now". So the same code serves a step that we call
+and a loop that calls us.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import TypeVar
+
+import torch
+
+from traceattn.capture.device import drain, gpus_in_use
+from traceattn.capture.loaders import LoaderWatch
+from traceattn.capture.options import HOST_ISSUE_STEPS, LEAD_IN_STEPS
+from traceattn.capture.ranks import Peers
+
+T = TypeVar("T")
+Steps = Generator[None, None, T]
+
+QUIET_STEPS = 2  # CUDA graphs are recorded on the calls after the one that compiles
+MOST_EXTRA_SKIPS = 50
+MOST_ATTEMPTS = 4
+STOCK_NOISE_BATCHES = 1
+
+
+@dataclass
+class Timing:
+    step_ms: list[float] = field(default_factory=list)
+    data_wait_ms: list[float] = field(default_factory=list)
+    host_issue_ms: list[float] = field(default_factory=list)
+    unsettled: bool = False
+
+
+def compilations() -> int:
+    """A count that rises whenever torch.compile compiles or tunes something."""
+    timed_phases = getattr(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics", {})
+    return sum(len(times) for times in list(timed_phases.values()))
+
+
+class Timer:
+    """Fills a `Timing`. `upsets` counts the events after which steps are not yet typical."""
+
+    def __init__(self, peers: Peers, upsets: Callable[[], int] = compilations) -> None:
+        self.timing = Timing()
+        self.loaders = LoaderWatch()
+        self._peers = peers
+        self._upsets = upsets
+
+    def settle(self, skip: int) -> Steps[None]:
+        """Run `skip` steps, and then more until the last few had no upset."""
+        owed = 0
+        with self.loaders.watching():
+            for done in range(skip + MOST_EXTRA_SKIPS):
+                if done >= skip and not self._peers.any(owed > 0):
+                    return
+                before = self._upsets()
+                yield
+                owed = QUIET_STEPS if self._upsets() != before else max(0, owed - 1)
+
+    def time_steps(self, count: int) -> Steps[None]:
+        """Time consecutive steps; again if they compiled, or lived off batches that a loader had stocked up."""
+        with self.loaders.watching():
+            for _ in range(MOST_ATTEMPTS):
+                # Work still queued would make the first steps look as fast as the device alone.
+                drain()
+                clock = _Clock(count)
+                for _ in range(LEAD_IN_STEPS):
+                    yield
+                upsets, stock = self._upsets(), self.loaders.batches_ready()
+                waited_ns = [self.loaders.waited_ns]
+                clock.tick()
+                for _ in range(count):
+                    yield
+                    clock.tick()
+                    waited_ns.append(self.loaders.waited_ns)
+                ran_down = stock - self.loaders.batches_ready() > STOCK_NOISE_BATCHES
+                step_ms = clock.step_ms()
+                if not self._peers.any(ran_down or self._upsets() != upsets):
+                    break
+            else:
+                self.timing.unsettled = True
+        self.timing.step_ms += step_ms
+        self.timing.data_wait_ms += [(end - start) / 1e6 for start, end in pairwise(waited_ns)]
+
+    def time_host_issue(self) -> Steps[None]:
+        for _ in range(HOST_ISSUE_STEPS):
+            drain()
+            start_ns = time.perf_counter_ns()
+            yield
+            self.timing.host_issue_ms.append((time.perf_counter_ns() - start_ns) / 1e6)
+
+
+class _Clock:
+    """Marks the ends of steps without waiting for the device.
+
+    A CUDA event takes its time when the host has recorded it and the work before it is done. That is the end of
+    the step, whichever of the two is behind:
+
+        host    [ 1 ][ 2 ][ 3 ]
+        device   [   1   ]|[   2   ]|[   3   ]|
+    """
+
+    def __init__(self, steps: int) -> None:
+        gpus = gpus_in_use()
+        self._stream = torch.cuda.current_stream(gpus[0]) if gpus else None
+        self._events = [torch.cuda.Event(enable_timing=True) for _ in range(steps + 1)] if gpus else []
+        self._host_ns: list[int] = []
+        for event in self._events:
+            event.record(self._stream)  # The first use creates it, which must not fall between timed steps.
+
+    def tick(self) -> None:
+        if self._events:
+            self._events[len(self._host_ns)].record(self._stream)
+        self._host_ns.append(time.perf_counter_ns())
+
+    def step_ms(self) -> list[float]:
+        if self._events:
+            self._events[-1].synchronize()
+            step_ms = [start.elapsed_time(end) for start, end in pairwise(self._events)]
+        else:
+            step_ms = [(end - start) / 1e6 for start, end in pairwise(self._host_ns)]
+        start_ns = time.perf_counter_ns()
+        drain()
+        behind_ms = (time.perf_counter_ns() - start_ns) / 1e6
+        if behind_ms > 1 + max(step_ms):
+            # A stream that ours never waits for fell more than a step behind, so it sets the pace.
+            return [ms + behind_ms / (len(step_ms) + LEAD_IN_STEPS) for ms in step_ms]
+        return step_ms
