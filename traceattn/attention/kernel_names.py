@@ -1,0 +1,139 @@
+"""What a kernel's name says: whose it is, its part in the call, and sometimes head dim, dtype and causality."""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Literal
+
+from traceattn.attention.implementations import IMPLEMENTATIONS, LOOK_ALIKES, Implementation
+from traceattn.attention.shape import Shape
+from traceattn.attention.signatures import Phase
+
+Part = Literal["main", "before", "after"]
+
+MAX_NAME_CHARS = 4000  # all that matters comes early, and Kineto cuts at 8,192
+SHORT_NAME_CHARS = 72
+
+_PARTS: tuple[tuple[str, Phase, Part], ...] = (
+    ("before_forward", "forward", "before"),
+    ("after_forward", "forward", "after"),
+    ("before_backward", "backward", "before"),
+    ("after_backward", "backward", "after"),
+    ("backward", "backward", "main"),
+    ("forward", "forward", "main"),
+)
+_DTYPE_WORDS = (
+    ("fp8", r"float_e[45]m[23]|QkvE4m3"),
+    ("bf16", r"bfloat16|[_:]bf16|Bfloat16"),
+    ("fp16", r"half_t|__half|_fp?16|Fp16"),
+    ("fp32", r"_f32_|AttentionKernel<float"),
+)
+_WRAPPERS = r"(cutlass::(device_kernel|Kernel2?)|flash::enable_sm\w+|ck_tile::kentry)<(\d+, )*"
+
+
+@dataclass(frozen=True)
+class Role:
+    implementation: Implementation
+    phase: Phase
+    part: Part
+
+
+def without_parameters(name: str) -> str:
+    """A parameter's type can mention attention where the kernel has nothing to do with it."""
+    name = name[:MAX_NAME_CHARS].removeprefix("void ").replace("(anonymous namespace)::", "")
+    if "(" not in name or name.startswith(("Memcpy", "Memset")):
+        return name
+    depth = 0
+    for bracket in re.finditer(r"[<>(]", name):
+        if bracket[0] == "(" and depth == 0:
+            return name[: bracket.start()] or name
+        depth += {"<": 1, ">": -1, "(": 0}[bracket[0]]
+    return name
+
+
+def short_name(name: str) -> str:
+    """Without templates, parameters and tuning suffixes. Generic kernels keep the functor that tells them apart."""
+    bare = without_parameters(name)
+    short = re.sub(_WRAPPERS, "", bare)
+    short = re.sub(r"(?<=\w)<.*|_knob_.*", "", short, flags=re.S) or bare
+    functor = re.search(r"<.*?\b(\w+(Functor\w*|_kernel_cuda|KernelImpl|_kernel_impl|Ops?))\b", bare)
+    if short.startswith("at::native::"):
+        short = short.removeprefix("at::native::") + (f"<{functor[1]}>" if functor and "kernel" in short else "")
+    return short if len(short) <= SHORT_NAME_CHARS else short[: SHORT_NAME_CHARS - 1] + "…"
+
+
+@lru_cache(maxsize=4096)
+def role_of(name: str) -> Role | None:
+    # Compiling a hundred patterns takes longer than reading a small trace, and most names need none of them.
+    if not _MAY_BE_ATTENTION.search(name, 0, MAX_NAME_CHARS):
+        return None
+    bare = without_parameters(name)
+    for implementation in IMPLEMENTATIONS:
+        for field, phase, part in _PARTS:
+            if (pattern := getattr(implementation, field)) and re.search(pattern, bare):
+                return Role(implementation, phase, part)
+    return None
+
+
+_MAY_BE_ATTENTION = re.compile(
+    r"(?i)flash|att(n|ention)|mha|sdpa|flex|mla|kvcache|cudnn::fusion|aiter|bwd_|_fwd_|splitk_|dq|seq|varlen|merge|seed"
+    r"|segments|int8|mean|transposepad"
+)
+
+
+def is_look_alike(name: str) -> bool:
+    return role_of(name) is None and re.search(LOOK_ALIKES, without_parameters(name).split("<")[0]) is not None
+
+
+def template_arguments(name: str, template: str) -> list[str]:
+    """The top-level arguments of the first template whose name matches. They nest, so commas alone do not split."""
+    opening = re.search(rf"{template}<", name)
+    if not opening:
+        return []
+    arguments, depth, start = [], 0, opening.end()
+    for mark in re.finditer(r"[<>,]", name[: MAX_NAME_CHARS]):
+        if mark.start() < opening.end():
+            continue
+        if depth == 0 and mark[0] in ",>":
+            arguments.append(name[start : mark.start()].strip())
+            start = mark.end()
+            if mark[0] == ">":
+                break
+        depth += {"<": 1, ">": -1, ",": 0}[mark[0]]
+    return arguments
+
+
+def _flags(arguments: list[str], causal_at: int) -> tuple[bool | None, bool]:
+    """The causal flag, and the sliding-window flag that follows it."""
+    causal, local = ([*arguments[causal_at : causal_at + 2], "", ""])[:2]
+    return {"true": True, "false": False}.get(causal), local == "true"
+
+
+@lru_cache(maxsize=1024)
+def shape_from_name(name: str) -> Shape:
+    bare = without_parameters(name)
+    if "cudnn" in bare:
+        return Shape()  # says f16 for bf16 too
+    causal: bool | None = None
+    local = False
+    head_dim = re.search(r"Flash_[fb]wd_kernel_traits<(\d+)|FMHA_kernel_traits<\d+, (\d+)|_hd(\d+)|_qkv_(\d+)|[\da-z]H(?:Qk)?(\d+)[A-Z]", bare)
+    if arguments := template_arguments(bare, "flash_fwd_splitkv_kernel"):
+        causal, local = _flags(arguments, 1)
+    elif arguments := template_arguments(bare, r"flash_(fwd|bwd_dq_dk_dv_loop\w*)_kernel"):
+        causal, local = _flags(arguments, 2)
+        local &= len(arguments) > 6  # before flash-attn 2.3 another flag stood there
+    elif arguments := template_arguments(bare, r"fmha_(fwd|bwd_\w+)_loop\w*_kernel"):
+        causal = _flags(arguments, 2)[0]
+    elif arguments := template_arguments(bare, r"CollectiveMainloop[FB]wdSm90"):
+        architecture = next((i for i, argument in enumerate(arguments) if "arch::" in argument), len(arguments))
+        causal, local = _flags(arguments, architecture + 1)
+        tile = [argument for argument in arguments if argument.startswith("cute::tuple")][-1:]
+        head_dim = re.search(r"(\d+)> ?>$", tile[0]) if tile else None
+    elif re.search(r"fmha(_fwd_hd|_bwd_hd|_v2|Sm\d)", bare):
+        causal, local = "ausal" in bare, "liding" in bare
+    return Shape(
+        dtype=next((dtype for dtype, pattern in _DTYPE_WORDS if re.search(pattern, bare)), None),
+        causal=None if local else causal,
+        sparse=local,
+        kernel_head_dim=int(head_dim[head_dim.lastindex or 0][:6]) if head_dim else None,
+    )

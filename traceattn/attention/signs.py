@@ -1,0 +1,46 @@
+"""Signs of attention that cannot be separated from the work around it."""
+
+import re
+
+import numpy as np
+
+from traceattn.attention.kernel_names import is_look_alike, role_of, without_parameters
+from traceattn.kineto.events import Ints, Kind, Mask
+from traceattn.timeline.categories import Category
+from traceattn.timeline.model import Timeline
+
+_SOFTMAX = r"(?i)^(?!.*(log_?softmax|backward|OnlineSoftmax|topk|gating|softmax_warp_forward<[^>]*, true, )).*soft_?max"
+_SUGGESTIVE = re.compile(r"(?i)att(n|ention)|fmha|sdpa|flash_(fwd|bwd)|^_(fwd|bwd)_kernel$")
+_POINTWISE = r"^triton_(poi|per|red)_"
+
+
+def unresolved_work(timeline: Timeline, category: Ints) -> Mask:
+    """The work that suggests attention and was not counted as such. `category` has attention filled in."""
+    events, rows = timeline.events, timeline.work.row
+    if timeline.mode != "device":
+        return np.zeros(len(rows), bool)
+    loose = (category != Category.ATTENTION) & (events.kind[rows] == Kind.KERNEL)
+    pointwise = events.named(rows, _POINTWISE)
+    # Inductor names a pointwise kernel after the ops near it, which shows attention only where none was found.
+    suggestive = events.map_names(rows, _is_suggestive, bool) & ~(pointwise & (category == Category.ATTENTION).any())
+    return loose & (suggestive | _softmax_between_matmuls(timeline, category))
+
+
+def _is_suggestive(name: str) -> bool:
+    head = without_parameters(name).split("<")[0]
+    if re.match(_POINTWISE, name):
+        return _SUGGESTIVE.search(head) is not None
+    return role_of(name) is None and _SUGGESTIVE.search(head) is not None and not is_look_alike(name)
+
+
+def _softmax_between_matmuls(timeline: Timeline, category: Ints) -> Mask:
+    """Only where no aten op launched it: there, the search for chains has already had its say."""
+    events, rows = timeline.events, timeline.work.row
+    softmax = events.named(rows, _SOFTMAX)
+    softmax[softmax] &= ~(events.named(timeline.work_op[softmax], "^aten::") & (timeline.work_op[softmax] >= 0))
+    selects = events.named(rows, r"(?i)topk|sort|argmax|nll_loss|cross_entropy")
+    landmarks = np.flatnonzero(softmax | selects | ~np.isin(category, [Category.ELEMENTWISE, Category.COPIES]))
+    is_matmul = category[landmarks] == Category.MATMUL
+    between = np.zeros(len(rows), bool)
+    between[landmarks[1:-1]] = is_matmul[:-2] & is_matmul[2:]
+    return softmax & between

@@ -1,0 +1,1 @@
+"""Bytes to event columns: compression, repair and the differences between torch versions."""

@@ -1,0 +1,124 @@
+"""Turning batches of decoded events into columns."""
+
+import re
+from array import array
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+
+from traceattn.kineto import schema
+from traceattn.kineto.events import COLUMNS, Events, Floats, Ints, Kind, numbering
+from traceattn.kineto.inputs import SEPARATOR
+
+# Lower-cased, so that the spellings of 2021 (Operator, Runtime, Kernel, Memcpy) match too.
+_KINDS = {
+    "cpu_op": Kind.OP,
+    "operator": Kind.OP,
+    "user_annotation": Kind.ANNOTATION,
+    "python_function": Kind.FRAME,
+    "runtime": Kind.RUNTIME,
+    "cuda_runtime": Kind.RUNTIME,
+    "cuda_driver": Kind.RUNTIME,
+    "xpu_runtime": Kind.RUNTIME,
+    "xpu_driver": Kind.RUNTIME,
+    "privateuse1_runtime": Kind.RUNTIME,
+    "privateuse1_driver": Kind.RUNTIME,
+    "overhead": Kind.OVERHEAD,
+    "kernel": Kind.KERNEL,
+    "gpu_memcpy": Kind.MEMCPY,
+    "memcpy": Kind.MEMCPY,
+    "gpu_memset": Kind.MEMSET,
+    "memset": Kind.MEMSET,
+}
+# Early versions filed record_function ranges as ops.
+_ANNOTATION_NAME = re.compile(r"ProfilerStep#|Optimizer\.\w+#|enumerate\(DataLoader\)|nccl:[^:]|gloo:|Distributed\w+\.")
+_RANK_LABEL = re.compile(rb"(?i)rank[ _:=-]*(\d{1,6})")
+_EXACT_BELOW_US = 2**43  # above this a double no longer resolves a nanosecond
+_FRACTIONAL_START = re.compile(rb'"ts"\s*:\s*"?\d{13,}\.\d')
+_LIMIT_US = 4e15  # two of these in nanoseconds still fit 63 bits
+
+_site = attrgetter("cat", "name", "pid", "tid")
+_input_texts = attrgetter("dims", "types", "values", "strides")
+
+
+def _kind(category: str, name: str) -> Kind:
+    kind = _KINDS.get(category.lower(), Kind.OTHER)
+    return Kind.ANNOTATION if kind == Kind.OP and _ANNOTATION_NAME.match(name) else kind
+
+
+def _nanoseconds(microseconds: Floats) -> Ints:
+    # Multiplying first would round: the whole part alone is exact.
+    bounded = np.clip(np.nan_to_num(microseconds, nan=-1), -_LIMIT_US, _LIMIT_US)
+    whole = np.floor(bounded)
+    return whole.astype(np.int64) * 1000 + np.rint((bounded - whole) * 1000).astype(np.int64)
+
+
+def _integers(values: list[int]) -> array:
+    try:
+        return array("q", values)
+    except OverflowError:
+        return array("q", [value % (1 << 63) if value >= 0 else -1 for value in values])
+
+
+class ColumnBuilder:
+    def __init__(self) -> None:
+        self._sites = numbering()
+        self._inputs = numbering()
+        self._columns = {
+            "site": array("i"),
+            "inputs": array("i"),
+            **{name: array("q") for name in ("start_ns", "end_ns", "correlation", "external_id", "sequence")},
+            "forward_thread": array("q"),
+        }
+        self.rank_of_process: dict[str, int] = {}
+
+    def add(self, decoded: list[Any], text: bytes) -> None:
+        span_type = schema.Span
+        spans = [event for event in decoded if type(event) is span_type]
+        if schema.Label in set(map(type, decoded)):
+            self._note_ranks(event for event in decoded if type(event) is schema.Label)
+        if not spans:
+            return
+        columns, args = self._columns, [span.args for span in spans]
+        start_ns = self._starts_ns(spans, text)
+        columns["start_ns"].frombytes(start_ns.tobytes())
+        columns["end_ns"].frombytes((start_ns + _nanoseconds(np.array([span.dur for span in spans], float))).tobytes())
+        columns["site"].fromlist(list(map(self._sites.__getitem__, map(_site, spans))))
+        texts = map(SEPARATOR.join, map(_input_texts, args))
+        columns["inputs"].fromlist(list(map(self._inputs.__getitem__, texts)))
+        columns["correlation"] += _integers([a.correlation for a in args])
+        columns["external_id"] += _integers([a.external_id for a in args])
+        columns["sequence"] += _integers([a.sequence for a in args])
+        columns["forward_thread"] += _integers([a.forward_thread for a in args])
+
+    @staticmethod
+    def _starts_ns(spans: list[schema.Span], text: bytes) -> Ints:
+        start_us = np.array([span.ts for span in spans], float)
+        if _EXACT_BELOW_US <= np.abs(start_us).max() < _LIMIT_US and _FRACTIONAL_START.search(text):
+            try:
+                return np.array([round(e.ts * 1000) for e in schema.decode_digits(text) if e.ph == "X"], np.int64)
+            except (ValueError, ArithmeticError, *schema.UNDECODABLE):
+                pass  # an event that is no span has an odd time; the doubles are good to a quarter microsecond
+        return _nanoseconds(start_us)
+
+    def _note_ranks(self, labels: Iterable[schema.Label]) -> None:
+        for label in labels:
+            if label.name in ("process_name", "process_labels") and (rank := _RANK_LABEL.search(bytes(label.args))):
+                self.rank_of_process[str(label.pid)] = int(rank[1])
+
+    def unknown_categories(self) -> set[str]:
+        return {category for category, name, *_ in self._sites if _kind(category, name) == Kind.OTHER}
+
+    def finish(self) -> Events:
+        names, lanes = numbering(), numbering()
+        per_site = {
+            "kind": [_kind(category, name) for category, name, _, _ in self._sites],
+            "name": [names[name] for _, name, _, _ in self._sites],
+            "lane": [lanes[str(pid), str(tid)] for _, _, pid, tid in self._sites],
+        }
+        site = np.asarray(self._columns.pop("site"))
+        columns: dict[str, Any] = {name: np.array(values, COLUMNS[name])[site] for name, values in per_site.items()}
+        columns |= {name: np.asarray(self._columns.pop(name)).astype(COLUMNS[name], copy=False) for name in list(self._columns)}
+        return Events(**columns, names=list(names), lanes=list(lanes), input_texts=list(self._inputs))

@@ -1,0 +1,89 @@
+"""An op's recorded arguments (`record_shapes=True`), parsed only when asked for."""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import msgspec
+
+SEPARATOR = b"\x00"  # between the JSON texts of dims, types, values and strides
+
+_DTYPES = {
+    "c10::Half": "fp16",
+    "c10::BFloat16": "bf16",
+    "float": "fp32",
+    "double": "fp64",
+    "signed char": "int8",
+    "c10::Float8_e4m3fn": "fp8",
+    "c10::Float8_e5m2": "fp8",
+    "c10::Float8_e4m3fnuz": "fp8",
+    "c10::Float8_e5m2fnuz": "fp8",
+}
+_MAX_EXTENT = 1 << 40
+_MAX_RANK = 12
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """One slot per schema argument. Every getter tolerates a slot that is absent or malformed."""
+
+    dims: list[Any]
+    types: list[Any]
+    values: list[Any]
+    strides: list[Any]
+
+    def shape(self, position: int | None) -> tuple[int, ...]:
+        return _extents(_slot(self.dims, position))
+
+    def stride(self, position: int | None) -> tuple[int, ...]:
+        return _extents(_slot(self.strides, position))
+
+    def dtype(self, position: int | None) -> str | None:
+        name = _slot(self.types, position)
+        return _DTYPES.get(name, name) if name and isinstance(name, str) else None
+
+    def flag(self, position: int | None) -> bool | None:
+        return {"True": True, "False": False}.get(str(_slot(self.values, position)))
+
+    def number(self, position: int | None) -> float | None:
+        try:
+            number = float(str(_slot(self.values, position)))
+        except ValueError:
+            return None
+        return number if abs(number) < _MAX_EXTENT else None
+
+    def numbers(self, position: int) -> tuple[int, ...]:
+        """A list argument such as "[2, 2]"."""
+        try:
+            return _extents([int(item) for item in str(_slot(self.values, position)).strip("[]").split(",")])
+        except ValueError:
+            return ()
+
+    def describe(self) -> str:
+        """The first few tensor shapes, as in `8x128, 128x4`."""
+        shapes = (self.shape(position) for position in range(min(len(self.dims), 4)))
+        return ", ".join("x".join(map(str, shape)) for shape in shapes if shape)
+
+
+def _slot(slots: list[Any], position: int | None) -> Any:
+    return slots[position] if position is not None and position < len(slots) else None
+
+
+def _extents(value: Any) -> tuple[int, ...]:
+    if not isinstance(value, list) or len(value) > _MAX_RANK:
+        return ()
+    return tuple(value) if all(type(item) is int and 0 <= item < _MAX_EXTENT for item in value) else ()
+
+
+def _parse_list(text: bytes) -> list[Any]:
+    try:
+        value = msgspec.json.decode(text) if text else []
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return []
+    return value if isinstance(value, list) else []
+
+
+@lru_cache(maxsize=4096)
+def parse_inputs(text: bytes) -> Inputs:
+    dims, types, values, strides, *_ = text.split(SEPARATOR)
+    return Inputs(*map(_parse_list, (dims, types, values, strides)))

@@ -1,0 +1,182 @@
+"""Cutting the array of events into pieces that decode: whole chunks where possible, single events where not."""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
+
+import msgspec
+
+from traceattn.errors import TraceError
+from traceattn.kineto import limits, repair, schema
+
+# Only probably a boundary: strings and lists of objects inside `args` can look the same.
+BOUNDARY = re.compile(rb"\}\s*,[\s,]*(?=\{)")
+_EVENT_END = re.compile(rb"\}(?=[\s,]*\{|[\s,]*\]\s*(?:[,}]|\Z))")
+_NEXT_EVENT = re.compile(rb'\{\s*"(?:ph|name|args|cat|bp|pid|ts)"\s*:|\]\s*(?:,\s*"traceName"|\}\s*\Z)')
+_SEPARATORS = re.compile(rb"[\s,]*")
+_ENDS_TRIED = 8
+_parse_prefix = json.JSONDecoder(strict=False).raw_decode
+
+TOO_LARGE = f"is larger than {limits.MAX_EVENT_BYTES >> 20} MB, far above any real trace. The file is damaged."
+
+
+@dataclass
+class Scan:
+    """What was found beside the events."""
+
+    repaired: int = 0
+    unreadable: int = 0
+    numbers_as_text: bool = False
+    tail: bytes | None = None  # what follows the array; None if it was never closed
+
+
+class Scanner:
+    """Passes each batch of decoded events, with its JSON text, to `emit`."""
+
+    def __init__(self, emit: Callable[[list[Any], bytes], None]) -> None:
+        self._emit = emit
+        self._scan = Scan()
+
+    def scan(self, chunks: Iterable[bytes]) -> Scan:
+        """`chunks` begin just inside the array's opening bracket."""
+        try:
+            return self._scan_all(iter(chunks))
+        except RecursionError:
+            raise TraceError("its JSON is nested far deeper than any real trace. The file is damaged.") from None
+
+    def _scan_all(self, chunks: Iterator[bytes]) -> Scan:
+        pending, retry_at_bytes = b"", 0
+        for chunk in chunks:
+            pending += chunk
+            if len(pending) < retry_at_bytes:
+                continue
+            rest = self._take_batch(pending)
+            pending = self._take_singly(pending, final=False) if rest is None else rest
+            if self._scan.tail is not None:
+                break
+            if len(pending) > limits.MAX_EVENT_BYTES:
+                raise TraceError(f"one event {TOO_LARGE}")
+            # Doubling keeps a huge event from being parsed again for every chunk.
+            retry_at_bytes = min(2 * len(pending), limits.MAX_EVENT_BYTES)
+        else:
+            self._take_singly(pending, final=True)
+        if self._scan.tail is not None:
+            for chunk in chunks:
+                self._scan.tail += chunk
+                if len(self._scan.tail) > limits.MAX_EVENT_BYTES:
+                    break
+        return self._scan
+
+    def _take_batch(self, text: bytes) -> bytes | None:
+        """Decode all up to the last boundary in one call and return the rest; None if that fails."""
+        near_end = list(BOUNDARY.finditer(text, max(0, len(text) - (16 << 10)))) or list(BOUNDARY.finditer(text))
+        if not near_end:
+            return None
+        batch = b"".join((b"[", memoryview(text)[: near_end[-1].start() + 1], b"]"))
+        try:
+            try:
+                events = schema.decode_events(batch)
+            except msgspec.ValidationError:
+                events = schema.decode_events_leniently(batch)
+                self._scan.numbers_as_text = True
+        except schema.UNDECODABLE:
+            return None
+        self._emit(events, batch)
+        return text[near_end[-1].end() :]
+
+    def _take_singly(self, text: bytes, *, final: bool) -> bytes:
+        characters = text.decode("latin-1")  # one character per byte, so that positions carry over
+        pieces: list[bytes] = []
+        events: list[Any] = []
+        position = 0
+        while (position := _skip_separators(text, position)) < len(text):
+            if text[position] == ord("]"):
+                self._scan.tail = text[position + 1 :]
+                break
+            found = self._read_event(text, characters, position)
+            if found:
+                event, piece, position = found
+                events.append(event)
+                pieces.append(piece)
+                continue
+            if not final and _may_be_unfinished(characters, position):
+                break
+            following = _NEXT_EVENT.search(text, position + 1)
+            if not following:
+                break
+            self._count_unreadable()
+            position = following.start()
+        self._emit(events, b"[" + b",".join(pieces) + b"]")
+        return text[position:]
+
+    def _count_unreadable(self) -> None:
+        self._scan.unreadable += 1
+        if self._scan.unreadable > limits.MAX_UNREADABLE_EVENTS:
+            raise TraceError(f"over {limits.MAX_UNREADABLE_EVENTS:,} of its events are beyond repair. Record again.")
+
+    def _read_event(self, text: bytes, characters: str, start: int) -> tuple[Any, bytes, int] | None:
+        """The event that begins at `start`, its clean text and its end."""
+        if text[start] != ord("{"):
+            return None
+        for end in islice(_EVENT_END.finditer(text, start, start + repair.MAX_REPAIR_BYTES), _ENDS_TRIED):
+            piece = text[start : end.end()]
+            if found := self._decode(piece):
+                return *found, end.end()
+        try:
+            stop = _parse_prefix(characters, start)[1]
+        except ValueError:
+            return None
+        found = self._decode(text[start:stop])
+        return found and (*found, stop)
+
+    def _decode(self, piece: bytes) -> tuple[Any, bytes] | None:
+        try:
+            return schema.decode_event(piece), piece
+        except schema.UNDECODABLE:
+            pass
+        mends = (repair.mend_name, repair.mend_tokens) if len(piece) <= repair.MAX_REPAIR_BYTES else ()
+        versions = [piece]
+        for mend in mends:
+            versions.append(mend(versions[-1]))
+            if found := self._decode_mended(versions[-1]):
+                return found
+        for version in versions:
+            try:
+                loose = json.loads(version.decode("utf-8", "replace"), strict=False)
+            except ValueError:
+                continue
+            clean = schema.coerce(loose)
+            if clean is None:
+                self._count_unreadable()
+                return schema.decode_event(b'{"ph":"i"}'), b'{"ph":"i"}'
+            return self._decode_mended(clean)
+        return None
+
+    def _decode_mended(self, piece: bytes) -> tuple[Any, bytes] | None:
+        try:
+            event = schema.decode_event(piece)
+        except schema.UNDECODABLE:
+            return None
+        self._scan.repaired += 1
+        return event, piece
+
+
+def _skip_separators(text: bytes, position: int) -> int:
+    separators = _SEPARATORS.match(text, position)
+    return separators.end() if separators else position
+
+
+def _may_be_unfinished(characters: str, start: int) -> bool:
+    """Whether more text could make the event at `start` readable."""
+    if len(characters) - start < repair.MAX_REPAIR_BYTES:
+        return True
+    try:
+        _parse_prefix(characters, start)
+    except json.JSONDecodeError as error:
+        return error.pos > len(characters) - 16 or error.msg.startswith("Unterminated")
+    except ValueError:
+        pass
+    return False

@@ -1,0 +1,1 @@
+"""Linking the events: op tree, launch to device work, backward to forward, steps. Knows nothing of attention."""

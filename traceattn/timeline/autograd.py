@@ -1,0 +1,77 @@
+"""Joining backward nodes to the forward ops that created them."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from traceattn.kineto.events import Ints, Mask
+from traceattn.timeline.intervals import pick
+from traceattn.timeline.launches import lookup
+from traceattn.timeline.spans import Spans
+
+ENGINE_PREFIX = "autograd::engine::evaluate_function: "
+
+
+@dataclass(frozen=True)
+class Autograd:
+    engine: Spans  # each node with the engine's own work around it, such as adding up gradients
+    nodes: Spans
+    origin: Ints  # for each node, the place of its forward op, or -1
+    recomputed: Spans  # forward ops that checkpointing runs again inside the backward pass
+
+    def is_backward(self, places: Ints) -> Mask:
+        return self.engine.encloses(places) | self.nodes.encloses(places)
+
+    def node_at(self, places: Ints) -> Ints:
+        """The node whose gradient is computed at each place. Recomputation belongs to none."""
+        return np.where(self.recomputed.encloses(places), -1, self.nodes.innermost(places))
+
+    def forward_place(self, places: Ints) -> Ints:
+        """Each place, or that of the forward op for which it computes a gradient."""
+        origin = pick(self.origin, self.node_at(places))
+        return np.where(origin >= 0, origin, places)
+
+
+def link_autograd(ops: Spans) -> Autograd:
+    events = ops.events
+    in_engine = events.named(ops.row, f"^{ENGINE_PREFIX}")
+    numbered = events.sequence[ops.row] >= 0
+    is_node = numbered & ~in_engine & (events.forward_thread[ops.row] > 0)
+    nodes, forward = ops.take(is_node), ops.take(numbered & ~in_engine & ~is_node)
+    return Autograd(ops.take(in_engine), nodes, _origins(nodes, forward), _recomputed(nodes, forward))
+
+
+def _recomputed(nodes: Spans, forward: Spans) -> Spans:
+    """Only an op that runs with gradients on gets a sequence number, and inside backward that means recomputation."""
+    inside = forward.take(nodes.encloses(forward.start))
+    # Except under create_graph=True, where the backward ops themselves are numbered.
+    if inside.events.named(inside.row, r"^aten::.*_backward").any():
+        return inside.take(np.zeros(len(inside), bool))
+    return inside.outermost()
+
+
+def _origins(nodes: Spans, forward: Spans) -> Ints:
+    """Sequence numbers count per thread, and `Fwd thread id` is no trace tid: each is matched to its best thread."""
+    events = nodes.events
+    origin = np.full(len(nodes), -1)
+    thread_of_node, lane_of_op = events.forward_thread[nodes.row], events.lane[forward.row]
+    # Reversed, because of the ops that share a number the last to start created the node.
+    threads = [forward.take(np.flatnonzero(lane_of_op == lane)[::-1]) for lane in np.flatnonzero(np.bincount(lane_of_op))]
+    for thread in np.unique(thread_of_node):
+        which = np.flatnonzero(thread_of_node == thread)
+        rows, best_score = nodes.row[which], 0.0
+        for candidates in threads:
+            found = lookup(events.sequence[candidates.row], events.sequence[rows])
+            found[pick(events.start_ns[candidates.row], found) > events.start_ns[rows]] = -1
+            pairs = zip(rows[found >= 0][:64].tolist(), candidates.row[found[found >= 0][:64]].tolist(), strict=True)
+            agreement = [_stem(events.name_of(node)) == _stem(events.name_of(op)) for node, op in pairs]
+            score = np.count_nonzero(found >= 0) * (0.1 + sum(agreement) / max(len(agreement), 1))
+            if score > best_score:
+                best_score, origin[which] = score, pick(candidates.start, found)
+    return origin
+
+
+def _stem(name: str) -> str:
+    """What `aten::_safe_softmax` and `SafeSoftmaxBackward0` have in common."""
+    return re.sub(r"^aten::|backward\d*$|_", "", name.lower())

@@ -1,0 +1,87 @@
+"""What kind of work a kernel does, judged by the op that launched it or else by its name."""
+
+import re
+from enum import IntEnum
+
+import numpy as np
+
+from traceattn.kineto.events import Ints, Kind
+from traceattn.timeline.model import Timeline
+from traceattn.timeline.steps import OPTIMIZER_KERNEL, OPTIMIZER_STEP
+
+
+class Category(IntEnum):
+    """Where work overlaps, the time goes to the lowest: communication counts only where nothing hides it."""
+
+    ATTENTION = 0  # assigned later, by the package that knows it
+    MATMUL = 1
+    CONVOLUTION = 2
+    NORM = 3
+    ELEMENTWISE = 4
+    OPTIMIZER = 5
+    OTHER = 6
+    COPIES = 7
+    COMMUNICATION = 8
+
+    @property
+    def label(self) -> str:
+        return self.name.lower()
+
+
+_COMMUNICATION = r"(?i)^(void )?[nr]ccl|msccl|oneccl|cross_device_reduce|all_?reduce|deep_ep::|nvshmem|^c10d::|_c10d_functional::"
+_NORM = r"(?i)(layer|batch|group|instance|rms)_?norm|\bbn_(fw|bw)|GammaBeta|RowwiseMoments|\bln_(fwd|bwd)"
+
+_BY_OP = (
+    (Category.COMMUNICATION, r"^c10d::|_c10d_functional::"),
+    (Category.OPTIMIZER, r"^aten::(_fused_(adam|sgd|adagrad)|_amp_|_foreach_(?!copy))"),
+    (Category.MATMUL, r"^aten::(a?d?d?mm|b(add)?b?mm|addbmm|(add)?mv|dot|matmul|linear|_\w+_mm|_addmm_activation)_?$"),
+    (Category.CONVOLUTION, r"^aten::\w*conv(olution|\d|_)"),
+    (Category.NORM, rf"^aten::\w*({_NORM.removeprefix('(?i)')})"),
+    (Category.COPIES, r"^aten::(copy_|_to_copy|to|clone|contiguous|cat|_?local_scalar_dense|_foreach_copy_)$"),
+)
+_BY_KERNEL = (
+    (Category.COMMUNICATION, _COMMUNICATION),
+    (Category.OPTIMIZER, OPTIMIZER_KERNEL),
+    (Category.NORM, r"^triton_(per|red)_.*(layer|rms|batch|group)_norm"),
+    (Category.ELEMENTWISE, r"^triton_(poi|per|red|for)_"),
+    (Category.CONVOLUTION, r"(?i)conv(olve|olution|\dd|_)|[fdw](prop|grad)|winograd|n(ch|hw)[wc]To|^(naive_conv|igemm_|miopenSp3)"),
+    (Category.MATMUL, r"(?i)gem[mv]|nvjet|^Cijk_|matmul|splitKreduce|^b?mm_|^triton_tem_|cublas|fused_moe|wvSplitK|marlin"),
+    (Category.NORM, _NORM),
+    (Category.COPIES, r"direct_copy_kernel|CatArray|_copy_kernel|copyBuffer|fillBuffer|^mem(cpy|set)"),
+    (Category.ELEMENTWISE, r"(?i)at::native|elementwise|softmax|reduce_kernel|cub::|act_and_mul|rotary|rope|gelu|silu"),
+)
+
+
+def _first_match(rules: tuple[tuple[Category, str], ...], name: str) -> int:
+    return next((category for category, pattern in rules if re.search(pattern, name)), Category.OTHER)
+
+
+def categorise(timeline: Timeline) -> Ints:
+    """The category of each piece of work."""
+    events, work = timeline.events, timeline.work
+    if timeline.mode == "cpu":
+        op = work.row
+        category = np.where(events.named(op, "^aten::|^triton_|^cpp_fused"), Category.ELEMENTWISE, Category.OTHER)
+    else:
+        op = timeline.ops.row_at(work.place)
+        category = events.map_names(work.row, lambda name: _first_match(_BY_KERNEL, name))
+        category[events.kind[work.row] != Kind.KERNEL] = Category.COPIES
+    category = category.astype(np.int8)
+    free = category != Category.COMMUNICATION
+    under_op = np.flatnonzero(free & (op >= 0))
+    by_op = events.map_names(op[under_op], lambda name: _first_match(_BY_OP, name))
+    category[under_op] = np.where(by_op != Category.OTHER, by_op, category[under_op])
+    category[free & timeline.annotations.named(OPTIMIZER_STEP).outermost().encloses(work.place) & ~_in_closure(timeline)] = Category.OPTIMIZER
+    return category
+
+
+def _in_closure(timeline: Timeline) -> np.ndarray:
+    """Lightning and L-BFGS run forward and backward inside `Optimizer.step`; only what follows is the optimizer's."""
+    events, work = timeline.events, timeline.work
+    rows = timeline.annotations.named(OPTIMIZER_STEP).outermost().row
+    start_ns, end_ns = np.sort(events.start_ns[rows]), np.sort(events.end_ns[rows])
+    backward_end_ns = np.append(np.iinfo(np.int64).min, np.sort(events.end_ns[timeline.autograd.engine.row]))
+    last_backward_ns = backward_end_ns[np.searchsorted(backward_end_ns, end_ns, "right") - 1]
+    if not len(rows):
+        return np.zeros(len(work), bool)
+    return work.launch_ns < last_backward_ns[np.searchsorted(start_ns, work.launch_ns, "right") - 1]

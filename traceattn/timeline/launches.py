@@ -1,0 +1,65 @@
+"""Joining device work to the host call that launched it."""
+
+import numpy as np
+
+from traceattn.kineto.events import Events, Ints, Kind, Mask
+from traceattn.timeline.intervals import pick
+
+KERNEL_LAUNCH = r"^(cu|cuda|hip)\w*(Launch\w*Kernel|GraphLaunch)|^ur\w*KernelLaunch|^ze\w*LaunchKernel"
+
+
+def lookup(keys: Ints, wanted: Ints) -> Ints:
+    """For each wanted key, the first position in `keys` that holds it, or -1."""
+    if not len(keys):
+        return np.full(len(wanted), -1)
+    order = np.argsort(keys, kind="stable")
+    position = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
+    return np.where(keys[position] == wanted, position, -1)
+
+
+def find_launches(events: Events, work: Ints) -> Ints:
+    """The row of each piece of work's launch, or -1. `External id` changed its meaning twice, so it comes second."""
+    calls = np.flatnonzero(events.kind == Kind.RUNTIME)
+    numbered = calls[events.correlation[calls] != 0]
+    launch = pick(numbered, lookup(events.correlation[numbered], events.correlation[work]))
+    orphans = np.flatnonzero((events.correlation[work] == 0) & (events.external_id[work] != 0))
+    if len(orphans):
+        spare = calls[~np.isin(calls, launch) & events.named(calls, KERNEL_LAUNCH + "|Mem(cpy|set)")]
+        launch[orphans] = pick(spare, lookup(_nth_of_op(events, spare), _nth_of_op(events, work[orphans])))
+    return launch
+
+
+def _nth_of_op(events: Events, rows: Ints) -> Ints:
+    """A key for being the nth of `rows` under one op."""
+    order = np.lexsort((events.start_ns[rows], events.external_id[rows]))
+    ids = events.external_id[rows][order]
+    key = np.empty(len(rows), np.int64)
+    key[order] = (ids << 16) + np.arange(len(rows)) - np.searchsorted(ids, ids)
+    return key
+
+
+def launches_without_work(events: Events, answered: Ints) -> Ints:
+    """Kernel launches whose kernel is not in the trace."""
+    calls = np.flatnonzero(events.kind == Kind.RUNTIME)
+    launches = calls[events.named(calls, KERNEL_LAUNCH)]
+    lost = launches[~np.isin(events.correlation[launches], events.correlation[answered]) | ~events.correlation[launches].astype(bool)]
+    lost = lost[~np.isin(lost, answered)]
+    return lost[~_while_capturing(events, calls, lost) & ~_wraps_a_launch(events, lost, answered)] if len(lost) else lost
+
+
+def _while_capturing(events: Events, calls: Ints, launches: Ints) -> Mask:
+    """A launch into a graph that is being captured runs nothing."""
+    begun, ended = (
+        np.searchsorted(np.sort(events.start_ns[calls[events.named(calls, name)]]), events.start_ns[launches])
+        for name in ("StreamBeginCapture", "StreamEndCapture")
+    )
+    return begun > ended
+
+
+def _wraps_a_launch(events: Events, launches: Ints, answered: Ints) -> Mask:
+    """A runtime call can be recorded along with the driver call inside it, which then owns the kernel."""
+    inner = answered[np.argsort(events.start_ns[answered])]
+    following = np.searchsorted(events.start_ns[inner], events.start_ns[launches])
+    candidate = pick(inner, np.where(following < len(inner), following, -1))
+    same_thread = (candidate >= 0) & (events.lane[candidate] == events.lane[launches])
+    return same_thread & (events.end_ns[candidate] <= events.end_ns[launches])

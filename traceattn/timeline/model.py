@@ -1,0 +1,177 @@
+"""One process and its device, linked."""
+
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+
+from traceattn.kineto.events import Events, Ints, Kind, Mask
+from traceattn.kineto.header import Device
+from traceattn.kineto.reader import Trace
+from traceattn.timeline.autograd import ENGINE_PREFIX, Autograd, link_autograd
+from traceattn.timeline.intervals import pick
+from traceattn.timeline.launches import find_launches, launches_without_work
+from traceattn.timeline.spans import Places, Spans
+from traceattn.timeline.steps import HostSteps, find_steps
+
+# device: kernels are the work. cpu: nothing was launched, so ops are. lost: launches, but no device events.
+Mode = Literal["device", "cpu", "lost"]
+
+# Ops that only wrap other ops, and so make a poor name for what ran.
+_WRAPPER = rf"^{ENGINE_PREFIX}|Backward\d*$|^Compiled|Torch-Compiled|TorchDynamo|^Checkpoint|^torch::autograd::[A-Z]|_layer_fwd$|_multi_head_attention$"
+
+
+@dataclass(frozen=True)
+class Work:
+    """Kernels, copies and memsets in the order of their launches. Without a device, the ops' own time."""
+
+    row: Ints
+    start_ns: Ints
+    end_ns: Ints
+    launch: Ints  # row of the launching call; the work's own row where the trace has no calls
+    launch_ns: Ints
+    place: Ints  # of the launch
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    @property
+    def duration_ns(self) -> Ints:
+        return self.end_ns - self.start_ns
+
+    def take(self, which: Ints | Mask) -> "Work":
+        return Work(*(getattr(self, column.name)[which] for column in fields(self)))
+
+
+class Timeline:
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.events = events = trace.events
+        self.places = Places(events)
+        self.ops = self._spans_of(Kind.OP)
+        self.annotations = self._spans_of(Kind.ANNOTATION)
+        self.calls = self._spans_of(Kind.RUNTIME)
+
+        device_rows = np.flatnonzero(events.is_device_work)
+        work = self._launched_work(device_rows)
+        lost = launches_without_work(events, work.launch)
+        self.mode: Mode = "device" if len(device_rows) else "lost" if len(lost) else "cpu"
+        self.has_launches = self.mode == "device" and bool(len(self.calls))
+        if self.mode == "cpu":
+            work = self._op_time()
+        launch_ns = np.sort(events.start_ns[lost]) if self.mode == "lost" else work.launch_ns
+        self.host_steps: HostSteps = find_steps(self.annotations, launch_ns, work.row, self._extent_ns(work))
+
+        step = self.host_steps.step_of(work.launch_ns)
+        self.work = work.take(step >= 0)
+        self.step: Ints = step[step >= 0]
+        self.lost_launches: Ints = lost[self.host_steps.step_of(events.start_ns[lost]) >= 0]
+        counted = np.zeros(len(events), bool)
+        counted[self.work.row] = True
+        # Queued before the recording, or launched outside the steps.
+        self.uncounted_work: Ints = device_rows[~counted[device_rows]]
+        self.step_start_ns, self.step_end_ns = self._step_bounds()
+
+    @property
+    def steps(self) -> int:
+        return len(self.host_steps)
+
+    @property
+    def traced_step_ns(self) -> float:
+        return float((self.step_end_ns - self.step_start_ns).mean())
+
+    def per_step_ms(self, total_ns: float | np.number) -> float:
+        return float(total_ns) / self.steps / 1e6
+
+    @cached_property
+    def frames(self) -> Spans:
+        return self._spans_of(Kind.FRAME)
+
+    @cached_property
+    def autograd(self) -> Autograd:
+        return link_autograd(self.ops)
+
+    @cached_property
+    def top_ops(self) -> Spans:
+        """The ops that the model or an autograd node called, without the ops that those call in turn."""
+        return self.ops.take(~self.events.named(self.ops.row, _WRAPPER)).outermost()
+
+    @cached_property
+    def work_op(self) -> Ints:
+        """Row of the top op that launched each piece of work, or -1."""
+        op = self.top_ops.row_at(self.work.place)
+        bare = np.flatnonzero(op < 0)
+        wrappers = self.ops.named(_WRAPPER)
+        op[bare] = wrappers.row_at(self.work.place[bare])
+        return op
+
+    @cached_property
+    def device(self) -> Device:
+        devices = self.trace.header.devices
+        if self.mode == "cpu":
+            return Device("CPU")
+        used = self.events.lanes[self.events.lane[self.work.row[0]]][0] if len(self.work) else ""
+        return devices.get(used) or next(iter(devices.values()), Device())
+
+    @cached_property
+    def clock_skew_ns(self) -> int:
+        """How far the device's clock lags the host's, seen from work that seems to start before its launch."""
+        early_ns = self.work.launch_ns - self.work.start_ns
+        return int(np.percentile(early_ns[early_ns > 0], 95)) if (early_ns > 0).any() else 0
+
+    def _spans_of(self, kind: Kind) -> Spans:
+        return self.places.spans(np.flatnonzero(self.events.kind == kind))
+
+    def _launched_work(self, rows: Ints) -> Work:
+        events = self.events
+        launch = find_launches(events, rows) if len(self.calls) else rows
+        rows, launch = rows[launch >= 0], launch[launch >= 0]
+        launch_ns = events.start_ns[launch]
+        order = np.lexsort((events.start_ns[rows], events.correlation[launch], launch_ns))
+        rows, launch, launch_ns = rows[order], launch[order], launch_ns[order]
+        # The middle of the call: rounding to microseconds can put its start outside the op.
+        place = self.places.on_lane_of(launch, launch_ns + (events.end_ns[launch] - launch_ns) // 2)
+        return Work(rows, events.start_ns[rows], events.end_ns[rows], launch, launch_ns, place)
+
+    def _op_time(self) -> Work:
+        """Each stretch during which one op is the innermost on its thread."""
+        edges = np.unique(np.append(self.ops.start, self.ops.end))
+        op = self.ops.innermost(edges[:-1])
+        place, length_ns, op = edges[:-1][op >= 0], np.diff(edges)[op >= 0], op[op >= 0]
+        rows = self.ops.row[op]
+        start_ns = self.events.start_ns[rows] + place - self.ops.start[op]
+        return Work(rows, start_ns, start_ns + length_ns, rows, start_ns, place).take(np.argsort(start_ns, kind="stable"))
+
+    def _extent_ns(self, work: Work) -> tuple[int, int]:
+        """From the first op or launch to the last, without the profiler's own setting up and shutting down."""
+        events = self.events
+        rows = np.concatenate([self.ops.row, work.launch, self.annotations.row])
+        if not len(rows):
+            rows = np.flatnonzero(events.kind != Kind.OTHER)
+        return int(events.start_ns[rows].min()), int(events.end_ns[rows].max())
+
+    def _step_bounds(self) -> tuple[Ints, Ints]:
+        host, events = self.host_steps, self.events
+        end_ns = host.end_ns.copy()
+        np.maximum.at(end_ns, self.step, self.work.end_ns)
+        end_ns = np.maximum.accumulate(end_ns)
+        start_ns = np.append(host.start_ns[0], np.where(host.follows[1:], end_ns[:-1], np.maximum(end_ns[:-1], host.start_ns[1:])))
+        for first in np.flatnonzero(~host.follows):
+            start_ns[first] = min(max(start_ns[first], self._end_of_earlier_work(events, first)), end_ns[first])
+        return start_ns, end_ns
+
+    def _end_of_earlier_work(self, events: Events, step: int) -> int:
+        """When the device finished what was queued before the step."""
+        first_own = np.searchsorted(self.step, step)
+        if first_own == len(self.work):
+            return 0
+        before = self.uncounted_work[events.correlation[self.uncounted_work] < events.correlation[self.work.row[first_own]]]
+        # Earlier work on a side stream may run on beside the step's own.
+        own_start_ns = int(self.work.start_ns[first_own:].min())
+        ends_ns = events.end_ns[before[events.start_ns[before] <= own_start_ns]]
+        return min(int(ends_ns.max(initial=0)), own_start_ns)
+
+    def name_of(self, rows: Ints) -> list[str | None]:
+        names = self.events.names
+        return [names[name] if name >= 0 else None for name in pick(self.events.name, rows).tolist()]

@@ -1,0 +1,85 @@
+"""Nested host spans, and which of them encloses a moment on a thread."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from traceattn.kineto.events import Events, Ints, Kind, Mask
+from traceattn.timeline.intervals import Intervals, pick
+
+
+class Places:
+    """Lays the threads end to end, so that one integer, a place, names a thread and a moment on it."""
+
+    def __init__(self, events: Events) -> None:
+        known = events.kind != Kind.OTHER
+        self._events = events
+        self._origin_ns = int(events.start_ns.min(where=known, initial=np.iinfo(np.int64).max))
+        self._stride_ns = int(events.end_ns.max(where=known, initial=self._origin_ns)) - self._origin_ns + 2
+
+    def on_lane_of(self, rows: Ints, time_ns: Ints) -> Ints:
+        return self._events.lane[rows].astype(np.int64) * self._stride_ns + (time_ns - self._origin_ns)
+
+    def spans(self, rows: Ints) -> "Spans":
+        start = self.on_lane_of(rows, self._events.start_ns[rows])
+        end = self.on_lane_of(rows, self._events.end_ns[rows])
+        # With whole microseconds a parent and its child can tie; the parent has the lower id.
+        order = np.argsort(start, kind="stable")
+        if (np.diff(start[order]) == 0).any():
+            order = np.lexsort((self._events.external_id[rows], -end, start))
+        return Spans(self._events, rows[order], start[order], end[order])
+
+
+@dataclass(frozen=True)
+class Spans:
+    """In order of start on each thread, so that a span's descendants follow it. Indexes are -1 for none."""
+
+    events: Events
+    row: Ints
+    start: Ints  # places
+    end: Ints
+
+    def __len__(self) -> int:
+        return len(self.row)
+
+    def take(self, which: Ints | Mask) -> "Spans":
+        return Spans(self.events, self.row[which], self.start[which], self.end[which])
+
+    def named(self, pattern: str) -> "Spans":
+        return self.take(self.events.named(self.row, pattern))
+
+    def name(self, index: int) -> str:
+        return self.events.name_of(self.row[index])
+
+    @cached_property
+    def parent(self) -> Ints:
+        parent = np.arange(-1, len(self) - 1, dtype=np.int32)
+        unsettled = np.arange(1, len(self), dtype=np.int32)
+        while len(unsettled):
+            unsettled = unsettled[(parent[unsettled] >= 0) & (self.end[parent[unsettled]] < self.end[unsettled])]
+            parent[unsettled] = parent[parent[unsettled]]
+        return parent
+
+    def innermost(self, places: Ints) -> Ints:
+        found = np.searchsorted(self.start, places, "right") - 1
+        unsettled = np.flatnonzero(found >= 0)
+        while len(unsettled := unsettled[self.end[found[unsettled]] <= places[unsettled]]):
+            found[unsettled] = self.parent[found[unsettled]]
+            unsettled = unsettled[found[unsettled] >= 0]
+        return found
+
+    def encloses(self, places: Ints) -> Mask:
+        return pick(np.maximum.accumulate(self.end), np.searchsorted(self.start, places, "right") - 1) > places
+
+    def outermost(self) -> "Spans":
+        is_root = np.ones(len(self), bool)
+        is_root[1:] = self.end[1:] > np.maximum.accumulate(self.end)[:-1]
+        return self.take(is_root)
+
+    def row_at(self, places: Ints) -> Ints:
+        return pick(self.row, self.innermost(places))
+
+    def intervals(self) -> Intervals:
+        """The time during which any of the spans is open, on whatever thread."""
+        return Intervals.union(self.events.start_ns[self.row], self.events.end_ns[self.row])

@@ -1,0 +1,91 @@
+"""Where the steps begin and end on the host."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from traceattn.kineto.events import Events, Ints, Mask
+from traceattn.timeline.spans import Spans
+
+OPTIMIZER_STEP = r"^Optimizer\.step#"
+OPTIMIZER_KERNEL = r"multi_tensor_apply|[Ff]used(Adam|Sgd|SGD|Lamb|LAMB|Adagrad)"
+STEP_SIZE_TOLERANCE = 0.25  # inferred steps whose launch counts differ by more are not believed
+
+
+@dataclass(frozen=True)
+class HostSteps:
+    start_ns: Ints
+    end_ns: Ints
+    follows: Mask  # directly after the step before, and not the first of a profiling cycle
+    source: str  # markers, optimizer, repetition or whole-trace
+
+    def __len__(self) -> int:
+        return len(self.start_ns)
+
+    def step_of(self, time_ns: Ints) -> Ints:
+        """The step during which the host was at each time, or -1."""
+        step = np.searchsorted(self.start_ns, time_ns, "right") - 1
+        runs_on = np.append(self.follows[1:], False)
+        return np.where((step >= 0) & (runs_on[step] | (time_ns <= self.end_ns[step])), step, -1)
+
+
+def find_steps(annotations: Spans, launch_ns: Ints, work: Ints, extent_ns: tuple[int, int]) -> HostSteps:
+    """`launch_ns` is ascending, with one entry for each row of `work`."""
+    if steps := _from_markers(annotations.named(r"^ProfilerStep#\d{1,15}$"), launch_ns):
+        return steps
+    if cuts_ns := _optimizer_cuts(annotations.named(OPTIMIZER_STEP).outermost(), launch_ns):
+        return _between(extent_ns, cuts_ns, "optimizer")
+    cuts_ns = _repetition_cuts(annotations.events, launch_ns, work)
+    return _between(extent_ns, cuts_ns, "repetition" if cuts_ns else "whole-trace")
+
+
+def _between(extent_ns: tuple[int, int], cuts_ns: list[int], source: str) -> HostSteps:
+    edges_ns = np.array([extent_ns[0], *cuts_ns, extent_ns[1]])
+    return HostSteps(edges_ns[:-1], edges_ns[1:], np.arange(len(cuts_ns) + 1) > 0, source)
+
+
+def _from_markers(markers: Spans, launch_ns: Ints) -> HostSteps | None:
+    events = markers.events
+    if not len(markers):
+        return None
+    lanes = events.lane[markers.row]
+    rows = markers.take(lanes == np.bincount(lanes).argmax()).outermost().row
+    start_ns, end_ns = events.start_ns[rows], events.end_ns[rows]
+    number = np.array([int(re.sub(r"\D", "", events.name_of(row))) for row in rows])
+    follows = np.append(False, np.diff(number) == 1)
+    # Stopping the profiler just after its last step() leaves a marker around nothing.
+    launched = np.searchsorted(launch_ns, end_ns, "right") - np.searchsorted(launch_ns, start_ns)
+    is_stub = (launched == 0) & ~np.append(follows[1:], False) if len(launch_ns) else np.zeros(len(rows), bool)
+    is_stub &= end_ns - start_ns < np.max(end_ns - start_ns) / 2
+    if len(launch_ns) and not launched.any():
+        return None
+    return HostSteps(start_ns[~is_stub], end_ns[~is_stub], follows[~is_stub], "markers")
+
+
+def _optimizer_cuts(optimizer_steps: Spans, launch_ns: Ints) -> list[int]:
+    """After every nth optimizer step, for the smallest n (the number of optimizers) that gives steps of one size."""
+    ends_ns = np.sort(optimizer_steps.events.end_ns[optimizer_steps.row])
+    for optimizers in range(1, 5):
+        cuts_ns = ends_ns[optimizers - 1 :: optimizers][:-1]
+        if not len(cuts_ns) or len(ends_ns) % optimizers:
+            continue
+        sizes = np.diff([0, *np.searchsorted(launch_ns, cuts_ns), len(launch_ns)])
+        if np.ptp(sizes) <= STEP_SIZE_TOLERANCE * sizes.max():
+            return cuts_ns.tolist()
+    return []
+
+
+def _repetition_cuts(events: Events, launch_ns: Ints, work: Ints) -> list[int]:
+    """A trace of the device alone has no annotations, but training launches the same kernels in every step."""
+    if not events.named(work, OPTIMIZER_KERNEL).any():
+        return []
+    names = events.name[work]
+    counts = np.bincount(names)
+    most = int(np.gcd.reduce(counts[counts > 0]))
+    for steps in range(most, 1, -1):
+        size = len(names) // steps
+        if most % steps == 0 and np.array_equal(names[size:], names[:-size]):
+            cuts_ns = launch_ns[size::size]
+            return cuts_ns.tolist() if (cuts_ns > launch_ns[size - 1 : -1 : size]).all() else []
+    return []
