@@ -7,7 +7,7 @@ Writes OUT_DIR/<change>/base.json.gz and new.json.gz, and lists them in OUT_DIR/
 
 import argparse
 import json
-import subprocess
+import multiprocessing
 import sys
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -114,19 +114,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path, metavar="OUT_DIR")
     parser.add_argument("names", nargs="*", metavar="CHANGE", help=", ".join(CHANGES))
-    parser.add_argument("--here", action="store_true", help="record in this process; for one change only")
     args = parser.parse_args()
     if unknown := set(args.names) - set(CHANGES):
         parser.error(f"unknown change: {', '.join(sorted(unknown))}")
-    if args.here:
-        record(args.names[0], args.folder)
-        return 0
+    # A process for each change, since one that has been profiled stays slower. They share only the slow imports.
+    processes = multiprocessing.get_context("forkserver")
+    processes.set_forkserver_preload(["torch", "torch._dynamo"])
     failures = 0
     for name in args.names or CHANGES:
-        # A process of its own, since one that has been profiled stays slower.
-        code = subprocess.run([sys.executable, __file__, "--here", args.folder, name], check=False).returncode
-        print(name, "failed" if code else "recorded", flush=True)
-        failures += code != 0
+        process = processes.Process(target=record, args=(name, args.folder))
+        process.start()
+        process.join()
+        print(name, "failed" if process.exitcode else "recorded", flush=True)
+        failures += process.exitcode != 0
     manifest = [
         {"name": name, "workload": change.workload, "regime": change.regime, "scenario": change.scenario}
         for name, change in CHANGES.items()

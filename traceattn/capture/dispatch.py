@@ -15,7 +15,7 @@ SDPA_BACKENDS = {
 }
 _NAMES = {int(backend): name for name, backend in SDPA_BACKENDS.items()}
 _ON_CPU = ("sdpa-flash", "sdpa-math")
-# torch explains all backends in one series of warnings, under headings such as "Flash attention kernel not used because:"
+# torch explains all backends in one series of warnings, under headings: "Flash attention kernel not used because:"
 _HEADING = "not used because"
 _SOURCE_LINE = re.compile(r"\s*\(Triggered internally at .*", re.DOTALL)
 

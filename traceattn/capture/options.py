@@ -18,7 +18,7 @@ _LEAST = {"skip": 0, "timed": 0, "wait": 0, "warmup": 0, "active": 1, "repeat": 
 
 @dataclass(frozen=True)
 class Options:
-    """Steps run in this order: `skip`, `timed`, a few for side measurements, `repeat` × (`wait`, `warmup`, `active`)."""
+    """Steps run in order: `skip`, `timed`, a few for side measurements, `repeat` × (`wait`, `warmup`, `active`)."""
 
     skip: int = 5  # run before anything is timed; more follow while torch.compile is still at work
     timed: int = 20  # unprofiled; their mean is the true step time, which 0 leaves unknown

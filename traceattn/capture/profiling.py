@@ -20,11 +20,15 @@ def refuse_running_profiler() -> None:
         )
 
 
-def new_profile(options: Options) -> Any:
-    refuse_running_profiler()
+def quiet_profile(**arguments: Any) -> Any:
     # torch 2.11 gives this advice for every profile. It is about an option that our users do not have.
     warnings.filterwarnings("ignore", message=".*Profiler clears events at the end of each cycle")
-    return torch.profiler.profile(
+    return torch.profiler.profile(**arguments)
+
+
+def new_profile(options: Options) -> Any:
+    refuse_running_profiler()
+    return quiet_profile(
         activities=[ProfilerActivity.CPU, *([ProfilerActivity.CUDA] if gpus_in_use() else [])],
         record_shapes=options.shapes,
         with_stack=options.stacks,

@@ -152,9 +152,9 @@ class Recorder:
         if error is None and (self.problem or not self.paths):
             raise self.problem or TraceError(self.shortfall())
 
-    def shortfall(self) -> str:
-        """Why a loop that has ended left no trace."""
-        ran, planned = self._session.steps_run, self._options.total_steps
+    def shortfall(self, steps_before: int = 0) -> str:
+        """Why a loop that has ended left no trace. It had run `steps_before` when the recording began."""
+        ran, planned = self._session.steps_run + steps_before, self._options.total_steps + steps_before
         if not ran:
             return "Nothing was recorded: no step was finished. Call step() at the end of every step."
         cause = f"this recording takes {planned}" + (
@@ -163,7 +163,7 @@ class Recorder:
         return (
             f"Nothing was recorded: the loop ended after {ran} step{'s' * (ran != 1)}, and {cause}. Run more steps, "
             "or take fewer: --skip 1 --timed 3 --warmup 1 --active 1 (skip=1, timed=3, ...) takes "
-            f"{Options(skip=1, timed=3, warmup=1, active=1).total_steps}."
+            f"{Options(skip=1, timed=3, warmup=1, active=1).total_steps + steps_before}."
         )
 
     def _run(self) -> Steps[None]:

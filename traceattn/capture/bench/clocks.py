@@ -1,0 +1,112 @@
+"""Times one callable: on the host and between CUDA events without the profiler, and on the device with it."""
+
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity
+
+from traceattn.capture.bench.backends import CannotRun
+from traceattn.capture.profiling import check_device_events, device_events, quiet_profile
+from traceattn.measured import PhaseTiming
+
+WARMUP_MS = 25.0
+SAMPLE_MS = 10.0
+MOST_CALLS_PER_SAMPLE = 10  # few enough never to fill the launch queue, where the host would wait for the device
+MOST_PROFILES = 3
+CLOCK_SKEW_S = 0.005  # Kineto drops a kernel that seems to lie outside the profile
+
+
+def _warm_up(call: Callable[[], object], on_gpu: bool) -> int:
+    """Run until the clocks are up, and return how many calls make one sample."""
+    spent_ms = 0.0
+    while spent_ms < WARMUP_MS:
+        start_ns = time.perf_counter_ns()
+        call()
+        if on_gpu:
+            torch.cuda.synchronize()
+        call_ms = (time.perf_counter_ns() - start_ns) / 1e6
+        spent_ms += call_ms
+    return max(1, min(MOST_CALLS_PER_SAMPLE, round(SAMPLE_MS / call_ms)))
+
+
+def time_unprofiled(call: Callable[[], object], repeats: int, on_gpu: bool) -> PhaseTiming:
+    """On a GPU, the result lacks what `add_device_time` adds."""
+    call()  # may compile
+    calls = _warm_up(call, on_gpu)
+    host_ms, event_ms = [], []
+    for _ in range(repeats):
+        if on_gpu:
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            call()  # Keeps the device busy, so that the events do not time the first launch.
+            start.record()
+        start_ns = time.perf_counter_ns()
+        for _ in range(calls):
+            call()
+        host_ms.append((time.perf_counter_ns() - start_ns) / 1e6 / calls)
+        if on_gpu:
+            end.record()
+            end.synchronize()
+            event_ms.append(start.elapsed_time(end) / calls)
+    return PhaseTiming(() if on_gpu else tuple(host_ms), tuple(host_ms), tuple(event_ms), kernel=None, launches=0)
+
+
+def add_device_time(timing: PhaseTiming, call: Callable[[], object]) -> PhaseTiming:
+    repeats = len(timing.host_ms)
+    call()
+    for _ in range(MOST_PROFILES):
+        work, calls = _profiled(call, repeats)
+        launches, left_over = divmod(len(work), repeats * calls)
+        passes = [work[start : start + launches] for start in range(0, len(work), launches or 1)]
+        # Every call launches the same work, so a difference means that the profiler has lost some.
+        if not left_over and len({tuple(sorted(name for name, _ in one)) for one in passes}) == 1:
+            break
+    else:
+        raise CannotRun("Its calls did not all show the same kernels, so the profiler may have lost some.")
+    size = launches * calls
+    by_name: Counter[str] = Counter()
+    for name, duration_ns in work:
+        by_name[name] += duration_ns
+    return replace(
+        timing,
+        device_ms=tuple(sum(ns for _, ns in work[i : i + size]) / 1e6 / calls for i in range(0, len(work), size)),
+        kernel=by_name.most_common(1)[0][0],
+        launches=launches,
+    )
+
+
+def check_profiler() -> None:
+    """Raise if the profiler cannot see kernels, before that is blamed on each backend."""
+    x = torch.zeros(1, device="cuda")
+    with quiet_profile(activities=[ProfilerActivity.CUDA]) as profile:
+        time.sleep(CLOCK_SKEW_S)
+        x.add_(1)
+        time.sleep(CLOCK_SKEW_S)
+    check_device_events(profile)
+
+
+def _profiled(call: Callable[[], object], repeats: int) -> tuple[list[tuple[str, int]], int]:
+    """The name and duration of all device work in launch order, and the calls per repeat."""
+    profile = quiet_profile(activities=[ProfilerActivity.CUDA])
+    profile.prepare_trace()
+    try:
+        calls = _warm_up(call, on_gpu=True)
+    finally:
+        profile.start_trace()
+    try:
+        time.sleep(CLOCK_SKEW_S)
+        for _ in range(repeats * calls):
+            call()
+        torch.cuda.synchronize()
+        time.sleep(CLOCK_SKEW_S)
+    finally:
+        profile.stop_trace()
+    events = sorted(device_events(profile), key=lambda event: event.correlation_id())
+    return [(event.name(), _duration_ns(event)) for event in events], calls
+
+
+def _duration_ns(event: Any) -> int:
+    return event.duration_ns() if hasattr(event, "duration_ns") else event.duration_us() * 1000  # before torch 2.4
