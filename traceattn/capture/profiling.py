@@ -1,5 +1,6 @@
 """Starts and stops torch's profiler."""
 
+import os
 import warnings
 from typing import Any
 
@@ -21,6 +22,8 @@ def refuse_running_profiler() -> None:
 
 
 def quiet_profile(**arguments: Any) -> Any:
+    # torch 2.13 logs every start and stop above the level of errors, so that only silence hides it.
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     # torch 2.11 gives this advice for every profile. It is about an option that our users do not have.
     warnings.filterwarnings("ignore", message=".*Profiler clears events at the end of each cycle")
     return torch.profiler.profile(**arguments)
@@ -47,5 +50,6 @@ def check_device_events(profile: Any) -> None:
         raise TraceError(
             "Kernels ran, but the profiler saw none: CUPTI, NVIDIA's tracing library, gave no device events. "
             "Stop any other tool that holds it (Nsight, DCGM profiling), and check that the driver supports "
-            f"this torch's CUDA {torch.version.cuda} and that libcupti is installed."
+            f"this torch's CUDA {torch.version.cuda} and that libcupti is installed. "
+            "KINETO_LOG_LEVEL=2 shows the profiler's own errors."
         )

@@ -47,7 +47,8 @@ class Peers:
     """
 
     def __init__(self) -> None:
-        self._prefix = f"traceattn/{next(_recordings)}"
+        # torchrun's store outlives a restart of the workers.
+        self._prefix = f"traceattn/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_recordings)}"
         self._votes = 0
         self._alone = False
 

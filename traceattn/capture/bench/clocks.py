@@ -17,7 +17,7 @@ WARMUP_MS = 25.0
 SAMPLE_MS = 10.0
 MOST_CALLS_PER_SAMPLE = 10  # few enough never to fill the launch queue, where the host would wait for the device
 MOST_PROFILES = 3
-CLOCK_SKEW_S = 0.005  # Kineto drops a kernel that seems to lie outside the profile
+CLOCK_SKEW_S = 0.005  # keeps kernels clear of the profile's edges, which Kineto cuts by the host's clock
 
 
 def _warm_up(call: Callable[[], object], on_gpu: bool) -> int:
@@ -94,6 +94,7 @@ def _profiled(call: Callable[[], object], repeats: int) -> tuple[list[tuple[str,
     profile.prepare_trace()
     try:
         calls = _warm_up(call, on_gpu=True)
+        time.sleep(CLOCK_SKEW_S)
     finally:
         profile.start_trace()
     try:

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -179,6 +180,8 @@ def _reason(error: Exception) -> str:
         return "Out of memory."
     if isinstance(error, CannotRun):
         return str(error)
+    if hidden := re.search(r"raised exception (\w+)\(\[?(?:ConstantVariable\(str: )?['\"](.*?)['\"]\)", str(error)):
+        return f"{hidden[1]}: {hidden[2]}"  # The backend's own refusal, which torch.compile has wrapped.
     # The compiler's errors go on for pages after their first paragraph.
     text = " ".join(str(error).strip().split("\n\n")[0].split())
     return f"{type(error).__name__}: {text}"[:MOST_REASON_CHARACTERS]
