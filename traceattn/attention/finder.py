@@ -1,6 +1,7 @@
 """Which work is attention, call by call."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import msgspec
@@ -12,7 +13,7 @@ from traceattn.attention.regions import HostCall, Regions, find_regions, ops_for
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import Phase, read_shape
 from traceattn.errors import TraceError
-from traceattn.kineto.events import Ints, Kind, numbering
+from traceattn.kineto.events import Ints, Kind, Mask, numbering
 from traceattn.timeline.categories import Category
 from traceattn.timeline.intervals import pick, total_by
 from traceattn.timeline.model import Timeline
@@ -70,6 +71,12 @@ class Attention:
     def work_kind(self) -> Ints:
         return pick(self.call_kind, self.work_call)
 
+    def calls_where(self, test: Callable[[CallKind], bool]) -> Mask:
+        return np.array([test(kind) for kind in self.kinds], bool)[self.call_kind]
+
+    def work_where(self, test: Callable[[CallKind], bool]) -> Mask:
+        return pick(self.calls_where(test), self.work_call, False)
+
 
 def find_attention(timeline: Timeline, category: Ints, rules: UserRules) -> Attention:
     events, work = timeline.events, timeline.work
@@ -88,7 +95,9 @@ def find_attention(timeline: Timeline, category: Ints, rules: UserRules) -> Atte
     step = pick(timeline.step, main)
     if timeline.mode == "lost":
         step[host_call] = timeline.host_steps.step_of(events.start_ns[host_rows])
-    describer = _Describer(timeline, calls, [roles.get(name) for name in pick(events.name[work.row], main).tolist()], main)
+    describer = _Describer(
+        timeline, calls, [roles.get(name) for name in pick(events.name[work.row], main).tolist()], main
+    )
 
     # A call that launched nothing in the steps was only traced, captured or run before them.
     kept = np.flatnonzero(step >= 0)
@@ -133,7 +142,9 @@ def _call_by_names(timeline: Timeline, roles: dict[int, Role], work_call: Ints, 
 def _main_work(timeline: Timeline, roles: dict[int, Role], work_call: Ints, calls: int) -> Ints:
     """Each call's longest main kernel, or else its longest piece of work."""
     inside = np.flatnonzero(work_call >= 0)
-    is_main = np.isin(timeline.events.name[timeline.work.row[inside]], [n for n, r in roles.items() if r.part == "main"])
+    is_main = np.isin(
+        timeline.events.name[timeline.work.row[inside]], [n for n, r in roles.items() if r.part == "main"]
+    )
     ranked = inside[np.lexsort((timeline.work.duration_ns[inside], is_main))]
     main = np.full(calls, -1)
     main[work_call[ranked]] = ranked
@@ -142,12 +153,8 @@ def _main_work(timeline: Timeline, roles: dict[int, Role], work_call: Ints, call
 
 def _host_spans(timeline: Timeline, regions: Regions, work_call: Ints, first_by_name: int) -> tuple[Ints, Ints]:
     events, work = timeline.events, timeline.work
-    forward, backward = regions.forward.row.copy(), regions.backward.row.copy()
-    # The engine's bookkeeping around a node is part of what the node costs the host.
-    is_node = events.forward_thread[backward] > 0
-    engine = timeline.autograd.engine.row_at(regions.backward.start)
-    backward = np.where(is_node & (engine >= 0), engine, backward)
-    # So is the compiled region around a kernel, when the kernel is all that it launches.
+    forward, backward = regions.forward.row, regions.backward.row
+    # The compiled region around a kernel is part of its cost, when the kernel is all that it launches.
     compiled = timeline.ops.named("^Torch-Compiled Region").outermost()
     if len(compiled):
         region, of_work = compiled.innermost(regions.forward.start), compiled.innermost(work.place)

@@ -45,7 +45,9 @@ def count_flops(shape: Shape, phase: Phase, *, fused: bool = True, recording: Re
     visible, square = (count * 2 * (shape.heads or 1) for count in scores)
     if phase == "forward":
         return Flops(visible * (shape.head_dim + shape.v_head_dim), square * (shape.head_dim + shape.v_head_dim))
-    return Flops(visible * (3 * shape.head_dim + 2 * shape.v_head_dim), square * 2 * (shape.head_dim + shape.v_head_dim))
+    return Flops(
+        visible * (3 * shape.head_dim + 2 * shape.v_head_dim), square * 2 * (shape.head_dim + shape.v_head_dim)
+    )
 
 
 def visible_scores(shape: Shape, q_len: float, kv_len: float, *, causal: bool) -> float:
@@ -78,7 +80,11 @@ def _over_pairs(shape: Shape, pairs: Sequence[tuple[float, float, float]], *, fu
 def _dense_scores(shape: Shape, fused: bool, recording: Recorded | None) -> tuple[Range, Range]:
     visible, square = _over_pairs(shape, [(shape.batch or 0, shape.q_len or 0, shape.kv_len or 0)], fused=fused)
     query = (shape.batch, shape.heads, shape.q_len, shape.head_dim)
-    densities = [call.density for call in (recording.flex if recording else ()) if call.query == query and call.key[-2:-1] == (shape.kv_len,)]
+    densities = [
+        call.density
+        for call in (recording.flex if recording else ())
+        if call.query == query and call.key[-2:-1] == (shape.kv_len,)
+    ]
     if shape.sparse and densities:
         visible = Range(square.low * min(densities), square.low * max(densities))
     return visible, square
@@ -95,7 +101,9 @@ def _varlen_scores(shape: Shape, recording: Recorded | None) -> tuple[Range, Ran
     if not candidates:
         return None
     counts = [_over_pairs(shape, pairs, fused=True) for pairs in candidates]
-    visible, square = (Range(min(r.low for r in ranges), max(r.high for r in ranges)) for ranges in zip(*counts, strict=True))
+    visible, square = (
+        Range(min(r.low for r in ranges), max(r.high for r in ranges)) for ranges in zip(*counts, strict=True)
+    )
     return visible, square
 
 

@@ -28,7 +28,9 @@ _GLUE = re.compile(
     r"|native_dropout|to|type_as|_to_copy|contiguous|clone|reshape|cat|tri[lu]|eq|logical_not|bitwise_not)_?$|triton_poi"
 )
 # Without shapes to follow the scores by, any of these ends the search.
-_UNRELATED = re.compile(r"aten::(linear|addmm|mm|topk|sort|argmax|\w*norm|conv\w+|gelu|relu_?|silu_?|\w*softmax|\w+_loss)$")
+_UNRELATED = re.compile(
+    r"aten::(linear|addmm|mm|topk|sort|argmax|\w*norm|conv\w+|gelu|relu_?|silu_?|\w*softmax|\w+_loss)$"
+)
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,9 @@ class _Search:
         return []
 
     def _shape(self, first_matmul: int, second_matmul: int, scores: tuple[int, ...]) -> Shape:
-        (q, k, dtype), (probabilities, v, _) = (self._product(i) or ((), (), None) for i in (first_matmul, second_matmul))
+        (q, k, dtype), (probabilities, v, _) = (
+            self._product(i) or ((), (), None) for i in (first_matmul, second_matmul)
+        )
         if not scores or {len(q), len(k), len(v)} != {3} or 0 in (*q, *k):
             return Shape()
         size = q[0] * q[1] * k[2]

@@ -91,7 +91,7 @@ def template_arguments(name: str, template: str) -> list[str]:
     if not opening:
         return []
     arguments, depth, start = [], 0, opening.end()
-    for mark in re.finditer(r"[<>,]", name[: MAX_NAME_CHARS]):
+    for mark in re.finditer(r"[<>,]", name[:MAX_NAME_CHARS]):
         if mark.start() < opening.end():
             continue
         if depth == 0 and mark[0] in ",>":
@@ -116,7 +116,10 @@ def shape_from_name(name: str) -> Shape:
         return Shape()  # says f16 for bf16 too
     causal: bool | None = None
     local = False
-    head_dim = re.search(r"Flash_[fb]wd_kernel_traits<(\d+)|FMHA_kernel_traits<\d+, (\d+)|_hd(\d+)|_qkv_(\d+)|[\da-z]H(?:Qk)?(\d+)[A-Z]", bare)
+    head_dim = re.search(
+        r"Flash_[fb]wd_kernel_traits<(\d+)|FMHA_kernel_traits<\d+, (\d+)|_hd(\d+)|_qkv_(\d+)|[\da-z]H(?:Qk)?(\d+)[A-Z]",
+        bare,
+    )
     if arguments := template_arguments(bare, "flash_fwd_splitkv_kernel"):
         causal, local = _flags(arguments, 1)
     elif arguments := template_arguments(bare, r"flash_(fwd|bwd_dq_dk_dv_loop\w*)_kernel"):

@@ -40,7 +40,7 @@ class Regions:
 
     def call_at(self, timeline: Timeline, places: Ints) -> Ints:
         backward = pick(self.backward_call, self.backward.innermost(places))
-        backward[timeline.autograd.recomputed.encloses(places)] = -1
+        backward[timeline.autograd.recomputed.encloses(places) | timeline.autograd.accumulation.encloses(places)] = -1
         forward = pick(self.forward_call, self.forward.innermost(places))
         return np.where(forward >= 0, forward, backward)
 
@@ -75,13 +75,13 @@ def find_regions(timeline: Timeline, range_names: tuple[str, ...]) -> Regions:
         calls[call].recomputed = True
 
     creator = pick(forward_call, forward.innermost(autograd.origin))
-    nodes = autograd.nodes.take(creator >= 0)
+    nodes = autograd.engine_rows(autograd.nodes.take(creator >= 0))
     creators, nth = np.unique(creator[creator >= 0], return_inverse=True)
-    rows, owners = nodes.row.tolist(), (len(calls) + nth).tolist()
+    rows, owners = nodes.tolist(), (len(calls) + nth).tolist()
     calls += [HostCall("backward", calls[call].evidence, forward=call) for call in creators.tolist()]
     # Compiled graphs, and calls whose forward pass came before the recording.
     unlinked = timeline.places.spans(np.append(backward_ops.row, ranges[in_backward])).outermost()
-    for row in unlinked.row[~nodes.encloses(unlinked.start)].tolist():
+    for row in unlinked.row[~timeline.places.spans(nodes).encloses(unlinked.start)].tolist():
         rows.append(row)
         owners.append(len(calls))
         calls.append(HostCall("backward", "range" if row in ranges else "ops"))

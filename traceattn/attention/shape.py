@@ -2,6 +2,8 @@
 
 import msgspec
 
+MOST_USUAL_HEADS = 128
+
 
 class Shape(msgspec.Struct, frozen=True, kw_only=True):
     """None means that the trace does not say."""
@@ -34,21 +36,35 @@ class Shape(msgspec.Struct, frozen=True, kw_only=True):
     def is_known(self) -> bool:
         return self.q_len is not None or self.is_varlen
 
+    @property
+    def looks_swapped(self) -> bool:
+        """Whether heads and length seem to have been exchanged."""
+        return self.q_len == self.kv_len and (self.heads or 0) > max(MOST_USUAL_HEADS, self.q_len or float("inf"))
+
     def filled_from(self, other: "Shape") -> "Shape":
         """With whatever is unknown here taken from `other`, except the sizes, which go together."""
         fields = ("dtype", "causal", "masked", "dropout", "window", "kernel_head_dim")
         known = {name: getattr(other, name) for name in fields if getattr(self, name) is None}
         return msgspec.structs.replace(self, **known, sparse=self.sparse or other.sparse)
 
-    def describe(self) -> str:
-        """As in `512, 6, 197, 64 fp16 causal`: batch, heads, length, head dim."""
+    def describe_sizes(self) -> str:
+        """As in `512, 6, 197, 64`: batch, heads, length and head dim, with the keys' after a slash if they differ."""
 
         def pair(first: int | None, second: int | None) -> str:
             return "?" if first is None else str(first) if second in (None, first) else f"{first}/{second}"
 
-        length = f"{self.q_tokens} tokens" if self.is_varlen else pair(self.q_len, self.kv_len)
-        sizes = f"{self.batch or '?'}, {pair(self.heads, self.kv_heads)}, {length}, {pair(self.head_dim, self.v_head_dim)}"
         if not self.is_known:
-            sizes = f"head dim ≤ {self.kernel_head_dim}" if self.kernel_head_dim else "unknown"
-        traits = {"causal": self.causal, "mask": self.masked, f"window {self.window and self.window[0]}": self.window}
-        return " ".join([sizes, *([self.dtype] if self.dtype else []), *(name for name, on in traits.items() if on)])
+            return f"head dim ≤ {self.kernel_head_dim}" if self.kernel_head_dim else "unknown"
+        length = f"{self.q_tokens} tokens" if self.is_varlen else pair(self.q_len, self.kv_len)
+        return (
+            f"{self.batch or '?'}, {pair(self.heads, self.kv_heads)}, {length}, {pair(self.head_dim, self.v_head_dim)}"
+        )
+
+    def describe(self) -> str:
+        window = self.window and f"window {self.window[0]}"
+        return " ".join(
+            filter(
+                None,
+                [self.describe_sizes(), self.dtype, "causal" * bool(self.causal), "mask" * bool(self.masked), window],
+            )
+        )

@@ -102,7 +102,9 @@ def _window(op: Op, inputs: Inputs) -> tuple[int, int] | None:
 def _flex_shape(inputs: Inputs) -> Shape | None:
     """Inductor passes each buffer once, so q, k and v cut from one projection appear as that one tensor."""
     slots = [(inputs.shape(position), inputs.dtype(position), position) for position in range(len(inputs.dims))]
-    tensors = [(shape, dtype, position) for shape, dtype, position in slots if len(shape) == 4 and dtype in FLOAT_DTYPES]
+    tensors = [
+        (shape, dtype, position) for shape, dtype, position in slots if len(shape) == 4 and dtype in FLOAT_DTYPES
+    ]
     if not tensors or 0 in tensors[-1][0]:
         return None
     (batch, heads, q_len, head_dim), dtype, _ = tensors[0]

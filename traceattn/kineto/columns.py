@@ -120,5 +120,7 @@ class ColumnBuilder:
         }
         site = np.asarray(self._columns.pop("site"))
         columns: dict[str, Any] = {name: np.array(values, COLUMNS[name])[site] for name, values in per_site.items()}
-        columns |= {name: np.asarray(self._columns.pop(name)).astype(COLUMNS[name], copy=False) for name in list(self._columns)}
+        columns |= {
+            name: np.asarray(self._columns.pop(name)).astype(COLUMNS[name], copy=False) for name in list(self._columns)
+        }
         return Events(**columns, names=list(names), lanes=list(lanes), input_texts=list(self._inputs))

@@ -9,8 +9,8 @@ import msgspec
 
 from traceattn import recorded
 from traceattn.errors import TraceError
-from traceattn.kineto.scanner import TOO_LARGE
 from traceattn.kineto.limits import MAX_EVENT_BYTES
+from traceattn.kineto.scanner import TOO_LARGE
 
 OVERWRITTEN = (
     "several traces were written over one another here, as when all ranks export to one path. "
@@ -23,7 +23,16 @@ VERSION_KEYS = {
     "cupti_version": "cupti",
     "hip_runtime_version": "hip-runtime",
 }
-_USED_KEYS = ("deviceProperties", "distributedInfo", "baseTimeNanoseconds", recorded.KEY, *PROFILER_OPTIONS, *VERSION_KEYS)
+KEPT_KEYS = (
+    "traceEvents",
+    "schemaVersion",
+    "deviceProperties",
+    "distributedInfo",
+    recorded.KEY,
+    *PROFILER_OPTIONS,
+    *VERSION_KEYS,
+)
+_USED_KEYS = (*KEPT_KEYS, "baseTimeNanoseconds", "host_name", "traceName")
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,8 @@ class Header:
     versions: dict[str, str] = field(default_factory=dict)
     recording: recorded.Recorded | None = None
     keys: tuple[str, ...] = ()  # every top-level key
+    identities: tuple[str, ...] = ()  # the values of those that name a host or a user
+    trace_name: str = ""  # the path that it was written to
     repaired: bool = False
 
 
@@ -72,6 +83,10 @@ def parse_header(head: bytes, tail: bytes) -> Header:
         versions=versions | (recording.versions if recording else {}),
         recording=recording,
         keys=tuple(top),
+        identities=tuple(
+            value for key, value in top.items() if isinstance(value, str) and re.search("(?i)host|user", key)
+        ),
+        trace_name=_of_type(top.get("traceName"), str) or "",
         repaired=repaired or (recorded.KEY in top and recording is None),
     )
 

@@ -146,8 +146,8 @@ def _assemble(head: bytes, parts: list[_Part], *, stream_broke: bool) -> Trace:
         raise TraceError(OVERWRITTEN)
     repaired = sum(part.scan.repaired for part in parts)
     repairs = {
-        f"{repaired:,} malformed events were mended": repaired,
-        f"{mistimed:,} events with impossible times were dropped": mistimed,
+        f"malformed events were mended ({repaired:,})": repaired,
+        f"events with impossible times were dropped ({mistimed:,})": mistimed,
         "numbers written as text were converted": any(part.scan.numbers_as_text for part in parts),
         "broken text outside the events was skipped": header.repaired and tail is not None,
     }

@@ -15,10 +15,18 @@ ENGINE_PREFIX = "autograd::engine::evaluate_function: "
 
 @dataclass(frozen=True)
 class Autograd:
-    engine: Spans  # each node with the engine's own work around it, such as adding up gradients
+    engine: Spans  # each node with the engine's own work around it
     nodes: Spans
     origin: Ints  # for each node, the place of its forward op, or -1
     recomputed: Spans  # forward ops that checkpointing runs again inside the backward pass
+    accumulation: Spans  # the engine adding one node's gradient to another's, which is the work of neither
+
+    def engine_rows(self, nodes: Spans) -> Ints:
+        """The rows that span each node along with the casts and sums that fit its gradients to their inputs."""
+        rows = self.engine.row_at(nodes.start)
+        return np.where(
+            (rows >= 0) & (nodes.events.sequence[rows] == nodes.events.sequence[nodes.row]), rows, nodes.row
+        )
 
     def is_backward(self, places: Ints) -> Mask:
         return self.engine.encloses(places) | self.nodes.encloses(places)
@@ -39,7 +47,9 @@ def link_autograd(ops: Spans) -> Autograd:
     numbered = events.sequence[ops.row] >= 0
     is_node = numbered & ~in_engine & (events.forward_thread[ops.row] > 0)
     nodes, forward = ops.take(is_node), ops.take(numbered & ~in_engine & ~is_node)
-    return Autograd(ops.take(in_engine), nodes, _origins(nodes, forward), _recomputed(nodes, forward))
+    additions = np.flatnonzero(events.named(ops.row, "^aten::add_?$"))
+    accumulation = ops.take(additions[pick(in_engine, ops.parent[additions], False)])
+    return Autograd(ops.take(in_engine), nodes, _origins(nodes, forward), _recomputed(nodes, forward), accumulation)
 
 
 def _recomputed(nodes: Spans, forward: Spans) -> Spans:
@@ -57,7 +67,9 @@ def _origins(nodes: Spans, forward: Spans) -> Ints:
     origin = np.full(len(nodes), -1)
     thread_of_node, lane_of_op = events.forward_thread[nodes.row], events.lane[forward.row]
     # Reversed, because of the ops that share a number the last to start created the node.
-    threads = [forward.take(np.flatnonzero(lane_of_op == lane)[::-1]) for lane in np.flatnonzero(np.bincount(lane_of_op))]
+    threads = [
+        forward.take(np.flatnonzero(lane_of_op == lane)[::-1]) for lane in np.flatnonzero(np.bincount(lane_of_op))
+    ]
     for thread in np.unique(thread_of_node):
         which = np.flatnonzero(thread_of_node == thread)
         rows, best_score = nodes.row[which], 0.0

@@ -28,7 +28,9 @@ class Category(IntEnum):
         return self.name.lower()
 
 
-_COMMUNICATION = r"(?i)^(void )?[nr]ccl|msccl|oneccl|cross_device_reduce|all_?reduce|deep_ep::|nvshmem|^c10d::|_c10d_functional::"
+_COMMUNICATION = (
+    r"(?i)^(void )?[nr]ccl|msccl|oneccl|cross_device_reduce|all_?reduce|deep_ep::|nvshmem|^c10d::|_c10d_functional::"
+)
 _NORM = r"(?i)(layer|batch|group|instance|rms)_?norm|\bbn_(fw|bw)|GammaBeta|RowwiseMoments|\bln_(fwd|bwd)"
 
 _BY_OP = (
@@ -44,8 +46,14 @@ _BY_KERNEL = (
     (Category.OPTIMIZER, OPTIMIZER_KERNEL),
     (Category.NORM, r"^triton_(per|red)_.*(layer|rms|batch|group)_norm"),
     (Category.ELEMENTWISE, r"^triton_(poi|per|red|for)_"),
-    (Category.CONVOLUTION, r"(?i)conv(olve|olution|\dd|_)|[fdw](prop|grad)|winograd|n(ch|hw)[wc]To|^(naive_conv|igemm_|miopenSp3)"),
-    (Category.MATMUL, r"(?i)gem[mv]|nvjet|^Cijk_|matmul|splitKreduce|^b?mm_|^triton_tem_|cublas|fused_moe|wvSplitK|marlin"),
+    (
+        Category.CONVOLUTION,
+        r"(?i)conv(olve|olution|\dd|_)|[fdw](prop|grad)|winograd|n(ch|hw)[wc]To|^(naive_conv|igemm_|miopenSp3)",
+    ),
+    (
+        Category.MATMUL,
+        r"(?i)gem[mv]|nvjet|^Cijk_|matmul|splitKreduce|^b?mm_|^triton_tem_|cublas|fused_moe|wvSplitK|marlin",
+    ),
     (Category.NORM, _NORM),
     (Category.COPIES, r"direct_copy_kernel|CatArray|_copy_kernel|copyBuffer|fillBuffer|^mem(cpy|set)"),
     (Category.ELEMENTWISE, r"(?i)at::native|elementwise|softmax|reduce_kernel|cub::|act_and_mul|rotary|rope|gelu|silu"),
@@ -71,7 +79,9 @@ def categorise(timeline: Timeline) -> Ints:
     under_op = np.flatnonzero(free & (op >= 0))
     by_op = events.map_names(op[under_op], lambda name: _first_match(_BY_OP, name))
     category[under_op] = np.where(by_op != Category.OTHER, by_op, category[under_op])
-    category[free & timeline.annotations.named(OPTIMIZER_STEP).outermost().encloses(work.place) & ~_in_closure(timeline)] = Category.OPTIMIZER
+    category[
+        free & timeline.annotations.named(OPTIMIZER_STEP).outermost().encloses(work.place) & ~_in_closure(timeline)
+    ] = Category.OPTIMIZER
     return category
 
 

@@ -43,6 +43,12 @@ class Intervals:
     def __or__(self, other: "Intervals") -> "Intervals":
         return Intervals.union(np.append(self.start_ns, other.start_ns), np.append(self.end_ns, other.end_ns))
 
+    def __and__(self, other: "Intervals") -> "Intervals":
+        if not len(self) or not len(other):
+            return NOTHING
+        extent_ns = int(self.start_ns[0]), int(self.end_ns[-1])
+        return (self.gaps(*extent_ns) | other.gaps(*extent_ns)).gaps(*extent_ns)
+
     @property
     def total_ns(self) -> int:
         return int((self.end_ns - self.start_ns).sum())

@@ -42,9 +42,14 @@ def launches_without_work(events: Events, answered: Ints) -> Ints:
     """Kernel launches whose kernel is not in the trace."""
     calls = np.flatnonzero(events.kind == Kind.RUNTIME)
     launches = calls[events.named(calls, KERNEL_LAUNCH)]
-    lost = launches[~np.isin(events.correlation[launches], events.correlation[answered]) | ~events.correlation[launches].astype(bool)]
+    lost = launches[
+        ~np.isin(events.correlation[launches], events.correlation[answered])
+        | ~events.correlation[launches].astype(bool)
+    ]
     lost = lost[~np.isin(lost, answered)]
-    return lost[~_while_capturing(events, calls, lost) & ~_wraps_a_launch(events, lost, answered)] if len(lost) else lost
+    return (
+        lost[~_while_capturing(events, calls, lost) & ~_wraps_a_launch(events, lost, answered)] if len(lost) else lost
+    )
 
 
 def _while_capturing(events: Events, calls: Ints, launches: Ints) -> Mask:

@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from traceattn.kineto.events import Events, Ints, Kind, Mask
+from traceattn.kineto.events import Ints, Kind, Mask
 from traceattn.kineto.header import Device
 from traceattn.kineto.reader import Trace
 from traceattn.timeline.autograd import ENGINE_PREFIX, Autograd, link_autograd
-from traceattn.timeline.intervals import pick
+from traceattn.timeline.intervals import Intervals, pick
 from traceattn.timeline.launches import find_launches, launches_without_work
 from traceattn.timeline.spans import Places, Spans
 from traceattn.timeline.steps import HostSteps, find_steps
@@ -85,6 +85,10 @@ class Timeline:
         return float(total_ns) / self.steps / 1e6
 
     @cached_property
+    def busy(self) -> Intervals:
+        return Intervals.union(self.work.start_ns, self.work.end_ns)
+
+    @cached_property
     def frames(self) -> Spans:
         return self._spans_of(Kind.FRAME)
 
@@ -141,7 +145,9 @@ class Timeline:
         place, length_ns, op = edges[:-1][op >= 0], np.diff(edges)[op >= 0], op[op >= 0]
         rows = self.ops.row[op]
         start_ns = self.events.start_ns[rows] + place - self.ops.start[op]
-        return Work(rows, start_ns, start_ns + length_ns, rows, start_ns, place).take(np.argsort(start_ns, kind="stable"))
+        return Work(rows, start_ns, start_ns + length_ns, rows, start_ns, place).take(
+            np.argsort(start_ns, kind="stable")
+        )
 
     def _extent_ns(self, work: Work) -> tuple[int, int]:
         """From the first op or launch to the last, without the profiler's own setting up and shutting down."""
@@ -152,25 +158,31 @@ class Timeline:
         return int(events.start_ns[rows].min()), int(events.end_ns[rows].max())
 
     def _step_bounds(self) -> tuple[Ints, Ints]:
-        host, events = self.host_steps, self.events
+        host = self.host_steps
         end_ns = host.end_ns.copy()
         np.maximum.at(end_ns, self.step, self.work.end_ns)
         end_ns = np.maximum.accumulate(end_ns)
-        start_ns = np.append(host.start_ns[0], np.where(host.follows[1:], end_ns[:-1], np.maximum(end_ns[:-1], host.start_ns[1:])))
+        start_ns = np.append(
+            host.start_ns[0], np.where(host.follows[1:], end_ns[:-1], np.maximum(end_ns[:-1], host.start_ns[1:]))
+        )
         for first in np.flatnonzero(~host.follows):
-            start_ns[first] = min(max(start_ns[first], self._end_of_earlier_work(events, first)), end_ns[first])
+            start_ns[first] = min(max(start_ns[first], self._end_of_earlier_work(first)), end_ns[first])
         return start_ns, end_ns
 
-    def _end_of_earlier_work(self, events: Events, step: int) -> int:
-        """When the device finished what was queued before the step."""
-        first_own = np.searchsorted(self.step, step)
+    def earlier_work(self, step: int) -> Ints:
+        """Rows of the uncounted work that was queued before a step's own."""
+        first_own, events = np.searchsorted(self.step, step), self.events
         if first_own == len(self.work):
-            return 0
-        before = self.uncounted_work[events.correlation[self.uncounted_work] < events.correlation[self.work.row[first_own]]]
-        # Earlier work on a side stream may run on beside the step's own.
-        own_start_ns = int(self.work.start_ns[first_own:].min())
-        ends_ns = events.end_ns[before[events.start_ns[before] <= own_start_ns]]
-        return min(int(ends_ns.max(initial=0)), own_start_ns)
+            return self.uncounted_work[:0]
+        earlier = events.correlation[self.uncounted_work] < events.correlation[self.work.row[first_own]]
+        # What runs only after the step's own has begun is on a side stream, or merely lacks its launch.
+        return self.uncounted_work[
+            earlier & (events.start_ns[self.uncounted_work] <= self.work.start_ns[first_own:].min())
+        ]
+
+    def _end_of_earlier_work(self, step: int) -> int:
+        own_starts_ns = self.work.start_ns[np.searchsorted(self.step, step) :]
+        return int(own_starts_ns.min(initial=self.events.end_ns[self.earlier_work(step)].max(initial=0)))
 
     def name_of(self, rows: Ints) -> list[str | None]:
         names = self.events.names

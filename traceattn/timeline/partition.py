@@ -35,7 +35,9 @@ def split_trace(trace: Trace) -> list[Trace]:
         work = np.flatnonzero(on_device & (process == device))
         for host, rows in _hosts_of(events, work, host_rows).items() if host_rows else [(device, work)]:
             others = on_device & (process != device)
-            members.append((host, np.append(_without_launches_of(events, host_rows.get(host, work[:0]), others, rows), rows)))
+            members.append(
+                (host, np.append(_without_launches_of(events, host_rows.get(host, work[:0]), others, rows), rows))
+            )
     if len(members) == 1:
         return [replace(trace, events=events.take(members[0][1]))]
     ranks = [_rank(trace, pids[host]) for host, _ in members]
@@ -74,7 +76,10 @@ def _hosts_of(events: Events, work: Ints, host_rows: dict[int, Ints]) -> dict[in
     if sum(found.values()).max() == 1:  # type: ignore[union-attr]
         return {host: work[found[host]] for host in fit}
     stream_and_launch = events.correlation[work] * len(events.lanes) + events.lane[work]
-    if len(np.unique(stream_and_launch)) < 0.75 * len(work) and not events.named(np.concatenate(list(host_rows.values())), "GraphLaunch").any():
+    if (
+        len(np.unique(stream_and_launch)) < 0.75 * len(work)
+        and not events.named(np.concatenate(list(host_rows.values())), "GraphLaunch").any()
+    ):
         raise TraceError(
             "it merges several ranks that share one device row and the same correlation ids, so their kernels "
             "cannot be told apart. Give the folder of per-rank traces instead."

@@ -1,0 +1,1 @@
+"""Why a step changed, or did not, between two runs."""

@@ -1,0 +1,170 @@
+"""`traceattn.load`."""
+
+import os
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from traceattn import processes
+from traceattn.analysis.job import describe_job, find_straggler
+from traceattn.analysis.results import SCHEMA, Finding, Summary
+from traceattn.analysis.study import Settings, Study
+from traceattn.analysis.summary import summarise
+from traceattn.api import jobs
+from traceattn.api.locations import file_name, find_traces
+from traceattn.api.progress import progress_bar
+from traceattn.api.report import Report
+from traceattn.attention.finder import UserRules
+from traceattn.errors import TraceError
+from traceattn.kineto.reader import NoEventsError, Trace, join_cycles, read_trace
+from traceattn.kineto.source import Progress
+from traceattn.timeline.partition import split_trace
+
+SHARED_PAIR = ("#base.json.gz", "#new.json.gz")  # the members of an archive that `share` made of two traces
+
+
+def load(
+    trace: "str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Any",
+    *,
+    step_ms: float | None = None,
+    what_if: str | Sequence[str] = (),
+    peak_tflops: float | None = None,
+    attention_kernels: str | Sequence[str] = (),
+    attention_ranges: str | Sequence[str] = (),
+    executor: Any = None,
+) -> Report:
+    """Analyse a trace.
+
+    Args:
+        trace: A file, plain or compressed; a folder, glob, fsspec URL or list of a job's traces; a finished
+            `torch.profiler.profile`; or a report saved as JSON.
+        step_ms: The time of one step without the profiler. Overrides the recorder's.
+        what_if: Scenarios to predict and show, such as `attention=2`.
+        peak_tflops: The device's dense peak, if it is not known.
+        attention_kernels: Regular expressions for further kernels that are attention.
+        attention_ranges: Names of `record_function` ranges that are attention.
+        executor: Analyses the ranks of a job: anything with `submit`, such as a Dask `Client`. Local processes by default.
+
+    Raises:
+        TraceError: The input is unusable. The message names the cause and the remedy.
+    """
+    settings = Settings(
+        step_ms, peak_tflops, UserRules(_texts(attention_kernels), _texts(attention_ranges)), _texts(what_if)
+    )
+    if hasattr(trace, "export_chrome_trace"):
+        return _load_profile(trace, settings)
+    named = list(trace) if isinstance(trace, list | tuple) else [trace]
+    if not named or not all(isinstance(one, str | os.PathLike) for one in named):
+        raise TraceError(f"a {type(trace).__name__} is no trace. Give a path, a URL or a torch.profiler.profile.")
+    locations = list(dict.fromkeys(location for one in named for location in find_traces(os.fspath(one))))
+    name = file_name(os.fspath(named[0]).rstrip("/\\"))
+    with progress_bar() as progress:
+        if is_shared_pair(locations):
+            text = "This archive holds two traces, and this is the new one. `traceattn compare` on the archive compares them."
+            return _with_note(
+                _load_file(locations[1], name, settings, progress), Finding(code="two-traces", text=text, kind="note")
+            )
+        if len(locations) == 1:
+            return _load_file(locations[0], name, settings, progress)
+        members, unreadable = jobs.summarise_files(locations, settings, executor, progress)
+        if not members:
+            raise TraceError(f"{named[0]}: no file here is a usable trace. {' '.join(unreadable[:3])}".strip())
+        return _job_report(members, unreadable, {}, name, settings, progress)
+
+
+def is_shared_pair(locations: Sequence[str]) -> bool:
+    return len(locations) == 2 and all(map(str.endswith, locations, SHARED_PAIR))
+
+
+def _texts(value: str | Sequence[str]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else tuple(value)
+
+
+def _with_note(report: Report, note: Finding) -> Report:
+    report._summary = msgspec.structs.replace(report._summary, findings=(*report.findings, note))
+    return report
+
+
+def _load_profile(profile: Any, settings: Settings) -> Report:
+    from traceattn.capture.live import export_profile
+
+    scratch = tempfile.TemporaryDirectory(prefix="traceattn-")
+    path = Path(scratch.name) / "profile.json"
+    export_profile(profile, path)
+    report = _load_file(str(path), "a live profile", settings, None)
+    report._scratch = scratch
+    return report
+
+
+def _read_parts(location: str, progress: Progress | None) -> list[Trace]:
+    trace = read_trace(location, progress=progress, workers=processes.usable_cores())
+    if progress:
+        progress("Analysing", 1, 1)
+    try:
+        return split_trace(trace)
+    except TraceError as error:
+        raise TraceError(f"{location}: {error}") from None
+
+
+def _load_file(location: str, name: str, settings: Settings, progress: Progress | None) -> Report:
+    try:
+        parts = _read_parts(location, progress)
+    except NoEventsError as error:
+        return Report(_saved_summary(location, error, settings), None)
+    if len(parts) > 1:
+        return _job_report(jobs.members_of(location, parts, settings), [], {location: parts}, name, settings, progress)
+    study = Study(parts[0], settings)
+    return Report(summarise(study, name), study, [(parts[0].header.rank or 0, location)])
+
+
+def _job_report(
+    members: list[jobs.Member],
+    unreadable: list[str],
+    read: dict[str, list[Trace]],
+    name: str,
+    settings: Settings,
+    progress: Progress | None,
+) -> Report:
+    """Only one rank is kept whole: the straggler, or else the first complete one."""
+    by_rank = jobs.group_by_rank(members)
+    ranks = jobs.rank_summaries(by_rank)
+    straggler = find_straggler(ranks)
+    focus = straggler[0].rank if straggler else max(ranks, key=lambda rank: rank.complete).rank
+    cycles = [
+        (read.get(member.location) or _read_parts(member.location, progress))[member.part] for member in by_rank[focus]
+    ]
+    trace = join_cycles(cycles) if len(cycles) > 1 else cycles[0]
+    study = Study(replace(trace, header=replace(trace.header, rank=focus)), settings)
+    summary = summarise(study, name)
+    if len(ranks) > 1 or unreadable:
+        summary = describe_job(summary, ranks, unreadable)
+    return Report(summary, study, [(rank, member.location) for rank, cycles in by_rank.items() for member in cycles])
+
+
+def _saved_summary(location: str, no_events: NoEventsError, settings: Settings) -> Summary:
+    try:
+        saved = msgspec.json.decode(no_events.text)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        saved = None
+    if not isinstance(saved, dict) or type(saved.get("schema")) is not int or "verdict" not in saved:
+        raise TraceError(str(no_events)) from None
+    if saved["schema"] > SCHEMA:
+        raise TraceError(f"{location}: it was saved by a newer traceattn (schema {saved['schema']}). Upgrade.")
+    if "budget_ms" not in saved:
+        raise TraceError(
+            f"{location}: it is a saved comparison or benchmark, not a trace or a report. Read it as plain JSON."
+        )
+    if settings != Settings():
+        raise TraceError(
+            f"{location}: it is a saved report, whose figures cannot be worked out anew. Give those options with its trace."
+        )
+    try:
+        return msgspec.convert(saved, Summary)
+    except msgspec.ValidationError as error:
+        raise TraceError(
+            f"{location}: it is a saved report, but damaged ({error}). Make it again from its trace."
+        ) from None

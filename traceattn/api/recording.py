@@ -1,0 +1,114 @@
+"""`traceattn.record` and `traceattn.recording`."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import fields
+from functools import cached_property
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, overload
+
+from traceattn.capture.options import Options
+from traceattn.errors import TraceError
+
+if TYPE_CHECKING:
+    from traceattn.api.report import Report
+    from traceattn.capture.recorder import Recorder
+
+Step = Callable[[], object]
+Destination = str | os.PathLike[str]
+
+
+def require_torch() -> None:
+    if find_spec("torch") is None:
+        raise TraceError(
+            "recording and benchmarking need PyTorch, which is not installed: pip install torch (the `record` extra)."
+        )
+
+
+def _options(given: dict[str, Any]) -> Options:
+    known = [field.name for field in fields(Options)]
+    if unknown := [name for name in given if name not in known]:
+        raise TraceError(f"{unknown[0]} is no recording option. They are: {', '.join(known)}.")
+    require_torch()
+    return Options(**given)
+
+
+def _load(paths: list[Path]) -> "Report":
+    from traceattn.api.loading import load
+
+    return load(paths)
+
+
+@overload
+def record(step: Step, path: Destination | None = None, **options: Any) -> "Report": ...
+@overload
+def record(step: Mapping[str, Step], path: Destination | None = None, **options: Any) -> "dict[str, Report]": ...
+def record(
+    step: Step | Mapping[str, Step], path: Destination | None = None, **options: Any
+) -> "Report | dict[str, Report]":
+    """Time `step()` without the profiler, profile it, write the trace and return this rank's report.
+
+    Args:
+        step: Runs one training step. With a dict of them, all are timed before any is profiled.
+        path: A file or a folder; variants get their name added. By default a temporary folder that lasts as long as
+            the report.
+        options: `skip`, `timed`, `wait`, `warmup`, `active`, `repeat`, `shapes`, `stacks`, `memory`, `overwrite`.
+    """
+    settings = _options(options)
+    from traceattn.capture.recorder import record_steps
+
+    scratch = None if path is not None else tempfile.TemporaryDirectory(prefix="traceattn-")
+    target = Path(scratch.name if scratch else path or "")
+    steps = step if isinstance(step, Mapping) else {"": step}
+    paths = {name: _variant_path(target, name) if isinstance(step, Mapping) else target for name in steps}
+    reports = {name: _load(files) for name, files in record_steps(steps, paths, settings).items()}
+    for report in reports.values():
+        report._scratch = scratch
+    return reports if isinstance(step, Mapping) else reports[""]
+
+
+def _variant_path(path: Path, name: str) -> Path:
+    """`traces/flash/` for a folder, and `run.flash.json.gz` for a file."""
+    safe = re.sub(r"[^\w=+-]", "_", str(name)) or "_"
+    suffix = None if path.is_dir() else re.search(r"(?i)(\.json)?(\.gz|\.xz|\.zst)$|\.json$", path.name)
+    return path.with_name(f"{path.name[: suffix.start()]}.{safe}{suffix[0]}") if suffix else path / safe
+
+
+class Recording:
+    """What `with traceattn.recording(...)` gives."""
+
+    def __init__(self, recorder: "Recorder") -> None:
+        self._recorder = recorder
+
+    def step(self) -> None:
+        """Call at the end of every step."""
+        self._recorder.step()
+
+    @property
+    def done(self) -> bool:
+        return self._recorder.done
+
+    @property
+    def paths(self) -> list[Path]:
+        """The traces that this rank has written."""
+        return self._recorder.paths
+
+    @cached_property
+    def report(self) -> "Report":
+        if not self.done or not self.paths:
+            raise TraceError("there is no report yet. Ask for it once `done` is true, or after the `with` block.")
+        return _load(self.paths)
+
+
+@contextmanager
+def recording(path: Destination = "traces", **options: Any) -> Iterator[Recording]:
+    """Record an existing loop, which calls `step()` on the result after each step. The options are `record`'s."""
+    settings = _options(options)
+    from traceattn.capture.recorder import Recorder
+
+    with Recorder(Path(path), settings) as recorder:
+        yield Recording(recorder)

@@ -1,0 +1,136 @@
+"""The report on one trace, or on one job."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from traceattn.analysis import series, tables
+from traceattn.analysis.results import Finding, LayerTime, Prediction, Summary
+from traceattn.analysis.study import Study
+from traceattn.api.result import Result, data_frame
+from traceattn.errors import TraceError
+from traceattn.render.document import Document
+from traceattn.render.report import report_document
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+PLOTS = ("budget", "timeline", "speedup", "calls", "efficiency")
+_TABLES = ("steps", "attention", "calls", "kernels", "ops", "waits", "layers", "ranks")
+
+
+class Report(Result):
+    """Get one from `traceattn.load` or `traceattn.record`. docs/python.md describes the DataFrames' columns."""
+
+    def __init__(self, summary: Summary, study: Study | None, files: Sequence[tuple[int, str]] = ()) -> None:
+        self._summary: Summary = summary
+        self._study = study  # None in a report read back from JSON
+        self._files = files  # each rank with its location
+        self._scratch: object = None  # keeps a temporary trace for as long as the report lives
+
+    @property
+    def _events(self) -> Study:
+        if self._study is None:
+            raise TraceError(
+                f"{self._summary.source}: a saved report holds figures but no events. Load its trace for this."
+            )
+        return self._study
+
+    @property
+    def bound(self) -> str:
+        """`device`, `mixed`, `host`, `input`, `communication` or `unknown`."""
+        return self._summary.bound
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Each has a `code` and a `text`: doubts first, then advice by predicted gain, then notes."""
+        return self._summary.findings
+
+    @cached_property
+    def steps(self) -> "pd.DataFrame":
+        """A row for each traced step, with its budget."""
+        return data_frame(tables.steps_table(self._events))
+
+    @cached_property
+    def attention(self) -> "pd.DataFrame":
+        """A row for each backend, shape and phase."""
+        return data_frame(tables.attention_table(self._summary))
+
+    @cached_property
+    def calls(self) -> "pd.DataFrame":
+        """A row for each single attention call."""
+        return data_frame(tables.calls_table(self._events))
+
+    @cached_property
+    def kernels(self) -> "pd.DataFrame":
+        """A row for each single kernel, copy and memset."""
+        return data_frame(tables.kernels_table(self._events))
+
+    @cached_property
+    def ops(self) -> "pd.DataFrame":
+        """A row for each single op that the model or autograd called."""
+        return data_frame(tables.ops_table(self._events))
+
+    @cached_property
+    def waits(self) -> "pd.DataFrame":
+        """A row for each stretch in which the device was idle, with its cause."""
+        return data_frame(tables.waits_table(self._events))
+
+    @cached_property
+    def layers(self) -> "pd.DataFrame":
+        """A row for each layer; empty unless the trace has modules or annotations."""
+        return data_frame(tables.struct_table(self._summary.layers, LayerTime))
+
+    @cached_property
+    def ranks(self) -> "pd.DataFrame":
+        """A row for each rank; empty unless several were loaded."""
+        return data_frame(tables.ranks_table(self._summary))
+
+    def rows(self, finding: Finding | str) -> "pd.DataFrame":
+        """The rows behind a finding, given itself or its code."""
+        found = next((one for one in self.findings if finding in (one, one.code)), None)
+        if found is None:
+            raise TraceError(
+                f"this report has no finding {finding!r}. It has: {', '.join(one.code for one in self.findings)}."
+            )
+        frame = getattr(self, found.table if found.table in _TABLES else "steps")
+        for column, values in found.where.items():
+            frame = frame[frame[column].isin(values)]
+        return frame
+
+    def what_if(self, *scenarios: str, **speedups: float) -> Prediction:
+        """Predict the step after all of these changes: `what_if(attention=2)`, `what_if("fused=4", "no-sync")`."""
+        text = ",".join([*scenarios, *(f"{part}={speedup}" for part, speedup in speedups.items())])
+        saved = next((one for one in self._summary.what_if if one.scenario == text), None)
+        return saved or self._events.predict(text)
+
+    def plot(self, kind: str = "budget", *, step: int = 0) -> Any:
+        """A plotly figure: `budget`, `timeline` (of `step`), `speedup`, `calls` or `efficiency`."""
+        from traceattn.render import figures
+
+        makers: dict[str, Callable[[], Any]] = {
+            "budget": lambda: figures.budget_figure(self._summary, self._study and tables.steps_table(self._study)),
+            "timeline": lambda: figures.timeline_figure(series.step_lanes(self._events, step), step),
+            "speedup": lambda: figures.speedup_figure(series.speedup_curve(self._events)),
+            "calls": lambda: figures.calls_figure(self._summary),
+            "efficiency": lambda: figures.efficiency_figure(self._summary),
+        }
+        if kind not in makers:
+            raise TraceError(f"the plot {kind!r} is not known. Use one of: {', '.join(PLOTS)}.")
+        return makers[kind]()
+
+    def to_hta(self) -> Any:
+        """The same traces as a HolisticTraceAnalysis `TraceAnalysis`. Needs the `hta` extra."""
+        from traceattn.api.handover import open_in_hta
+
+        if not self._files:
+            raise TraceError(f"{self._summary.source}: a saved report holds no trace to hand over. Load its trace.")
+        return open_in_hta(self._files)
+
+    def _document(self) -> Document:
+        return report_document(self._summary, len(set(self._study.settings.what_if)) if self._study else 0)
+
+    def _figures(self) -> list[Any]:
+        kinds = PLOTS if self._study else ("budget", "calls", "efficiency")
+        figures = (self.plot(kind, step=self._summary.steps // 2) for kind in kinds)
+        return [figure for figure in figures if any(len(trace.x) for trace in figure.data)]

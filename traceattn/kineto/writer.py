@@ -1,0 +1,121 @@
+"""Columns back to a Chrome trace. Only what the reader keeps is written, so nothing foreign can slip through."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from traceattn import recorded
+from traceattn.kineto.events import COLUMNS, Kind
+from traceattn.kineto.header import VERSION_KEYS
+from traceattn.kineto.inputs import parse_inputs
+from traceattn.kineto.reader import Trace
+
+ATTENTION_TRACK = 999_999  # a thread id that no stream has
+
+_CATEGORIES = {
+    Kind.OP: "cpu_op",
+    Kind.ANNOTATION: "user_annotation",
+    Kind.FRAME: "python_function",
+    Kind.RUNTIME: "cuda_runtime",
+    Kind.OVERHEAD: "overhead",
+    Kind.KERNEL: "kernel",
+    Kind.MEMCPY: "gpu_memcpy",
+    Kind.MEMSET: "gpu_memset",
+}
+
+
+@dataclass(frozen=True)
+class Mark:
+    kind: str  # step: an annotation on the lane. attention: a span on a track of its own, beside the lane
+    name: str
+    lane: int
+    start_ns: int
+    end_ns: int
+
+
+def _microseconds(time_ns: int) -> str:
+    whole, fraction = divmod(abs(time_ns), 1000)
+    return f"{'-' * (time_ns < 0)}{whole}.{fraction:03}"
+
+
+def _identifier(text: str) -> str:
+    return (
+        str(int(text))
+        if text.removeprefix("-").isascii() and text.removeprefix("-").isdecimal() and len(text) < 18
+        else json.dumps(text)
+    )
+
+
+def _span(category: str, name: str, lane: str, start_ns: int, end_ns: int, args: str = "") -> str:
+    return f'{{"ph":"X","cat":"{category}","name":{name},{lane},"ts":{_microseconds(start_ns)},"dur":{_microseconds(end_ns - start_ns)},"args":{{{args}}}}}'
+
+
+def _top_level(trace: Trace) -> dict[str, Any]:
+    header = trace.header
+    devices = [
+        {"id": json.loads(_identifier(number)), "name": device.name, "totalGlobalMem": device.memory_bytes}
+        | dict(zip(("computeMajor", "computeMinor"), device.compute_capability or (), strict=False))
+        for number, device in header.devices.items()
+    ]
+    top: dict[str, Any] = {"schemaVersion": 1, "deviceProperties": devices} | dict.fromkeys(header.options, 1)
+    top |= {key: header.versions[label] for key, label in VERSION_KEYS.items() if label in header.versions}
+    if header.rank is not None:
+        top["distributedInfo"] = {"rank": header.rank, "world_size": header.world_size}
+    if header.recording:
+        top[recorded.KEY] = msgspec.to_builtins(header.recording)
+    return top
+
+
+def _inputs(text: bytes) -> list[str]:
+    inputs = parse_inputs(text)
+    slots = {
+        "Input Dims": inputs.dims,
+        "Input type": inputs.types,
+        "Concrete Inputs": inputs.values,
+        "Input Strides": inputs.strides,
+    }
+    return [f'"{key}":{json.dumps(value, separators=(",", ":"))}' for key, value in slots.items() if value]
+
+
+def _events(trace: Trace, marks: Sequence[Mark]) -> Iterator[str]:
+    events = trace.events
+    names = {number: json.dumps(events.names[number]) for number in np.unique(events.name).tolist()}
+    inputs = {number: _inputs(events.input_texts[number]) for number in np.unique(events.inputs).tolist()}
+    lanes = [f'"pid":{_identifier(pid)},"tid":{_identifier(tid)}' for pid, tid in events.lanes]
+    launched = set(events.correlation[events.is_device_work].tolist()) - {0}
+    for kind, name, lane, start_ns, end_ns, correlation, external_id, sequence, thread, shapes in zip(
+        *(getattr(events, column).tolist() for column in COLUMNS), strict=True
+    ):
+        args = [f'"correlation":{correlation}'] * bool(correlation) + [f'"External id":{external_id}'] * bool(
+            external_id
+        )
+        args += [f'"Sequence number":{sequence},"Fwd thread id":{thread}'] * (sequence >= 0) + inputs[shapes]
+        yield _span(_CATEGORIES[kind], names[name], lanes[lane], start_ns, end_ns, ",".join(args))
+        if correlation in launched:  # Perfetto draws an arrow from launch to kernel
+            phase = '"s"' if kind == Kind.RUNTIME else '"f","bp":"e"'
+            yield f'{{"ph":{phase},"id":{correlation},"cat":"ac2g","name":"ac2g",{lanes[lane]},"ts":{_microseconds(start_ns)}}}'
+
+    tracks = {
+        mark.lane: f'"pid":{_identifier(events.lanes[mark.lane][0])},"tid":{ATTENTION_TRACK}'
+        for mark in marks
+        if mark.kind == "attention"
+    }
+    for mark in marks:
+        category, lane = (
+            ("traceattn", tracks[mark.lane]) if mark.kind == "attention" else ("user_annotation", lanes[mark.lane])
+        )
+        yield _span(category, json.dumps(mark.name), lane, mark.start_ns, mark.end_ns)
+    for track in dict.fromkeys(tracks.values()):
+        yield f'{{"ph":"M","name":"thread_name",{track},"args":{{"name":"attention"}}}}'
+
+
+def trace_json(trace: Trace, marks: Sequence[Mark] = ()) -> bytes:
+    # An open end keeps a cut-off trace from passing as a whole one.
+    ending = "" if trace.truncated else "\n]}\n"
+    return (
+        json.dumps(_top_level(trace))[:-1] + ',"traceEvents":[\n' + ",\n".join(_events(trace, marks)) + ending
+    ).encode()

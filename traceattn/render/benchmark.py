@@ -1,0 +1,125 @@
+"""The layout of a benchmark."""
+
+from traceattn.analysis.benchmark import BenchRow, BenchSummary
+from traceattn.analysis.wording import counted, figure, ms, percent
+from traceattn.render.document import Cell, Document, Items, Section, Table, number_cell, sections
+from traceattn.render.report import findings_list, kernel_cell
+
+
+def bench_document(result: BenchSummary) -> Document:
+    shapes = dict.fromkeys(row.shape for row in result.rows)
+    on_cpu = result.device == "CPU"
+    legend = "TFLOP/s is FlashAttention's count (causal halved, backward 2.5x); model is not halved, with backward 2x."
+    return Document(
+        title="traceattn bench",
+        verdict=result.verdict,
+        context=f"{result.device} · medians of {counted(result.repeats, 'repeat')} · {'wall time' if on_cpu else 'host times without the profiler'}",
+        doubts=[finding.text for finding in result.findings if finding.kind == "doubt"],
+        sections=sections(
+            Section("The training step under each backend", [_predictions(result)], 0),
+            *(
+                Section(
+                    f"B, H, S, D = {shape}", [_timings([row for row in result.rows if row.shape == shape], on_cpu)], 0
+                )
+                for shape in shapes
+            ),
+            Section(
+                "",
+                [
+                    legend * bool(shapes),
+                    findings_list([finding for finding in result.findings if finding.kind != "doubt"]),
+                ],
+                0,
+            ),
+            Section("Kernels", [_kernels(result)], 1),
+            Section(
+                "Could not run",
+                [
+                    Items(
+                        list(
+                            dict.fromkeys(
+                                f"{one.backend}{f' at {one.shape}' * (len(shapes) != 1)}: {one.reason}"
+                                for one in result.skipped
+                            )
+                        )
+                    )
+                ],
+                1,
+            ),
+            Section("Accuracy and CUDA events", [_checks(result)]),
+            Section(
+                "Environment",
+                [
+                    Table(
+                        ["", "value"],
+                        [
+                            [name, value]
+                            for name, value in (result.versions | {"peak from": result.peak_source or ""}).items()
+                            if value
+                        ],
+                    )
+                ],
+            ),
+        ),
+    )
+
+
+def _microseconds(value_ms: float) -> str:
+    return f"{figure(value_ms * 1e3)} µs"
+
+
+def _timings(rows: list[BenchRow], on_cpu: bool) -> Table:
+    return Table(
+        ["backend", "phase", "time" if on_cpu else "device", "spread", "host", "TFLOP/s", "model", "of peak", "memory"],
+        [
+            [
+                row.backend + " (wrong)" * (row.correct is False), row.phase, number_cell(row.device_ms, _microseconds),
+                number_cell(row.spread_ms / (row.device_ms or 1), percent), number_cell(row.host_ms, _microseconds),
+                number_cell(row.tflops, figure), number_cell(row.model_tflops, figure), number_cell(row.share_of_peak, percent),
+                number_cell(row.peak_memory_mb, lambda size_mb: f"{figure(size_mb)} MB") if row.phase == "forward" else "",
+            ]
+            for row in rows
+        ],
+    )  # fmt: skip
+
+
+def _predictions(result: BenchSummary) -> Table:
+    return Table(
+        ["backend", "attention", "step", "range", "gain"],
+        [
+            [
+                one.backend,
+                number_cell(one.attention_ms, ms),
+                number_cell(one.prediction.step_ms, ms),
+                f"{figure(one.prediction.step_low_ms or 0)} to {ms(one.prediction.step_high_ms or 0)}",
+                number_cell(one.prediction.gain, percent),
+            ]
+            for one in result.predictions
+        ],
+    )
+
+
+def _kernels(result: BenchSummary) -> Table:
+    cells: dict[tuple[str, str, str], Cell] = {}
+    for row in result.rows:
+        if (cell := kernel_cell(row.kernel)).text:
+            cells[row.backend, row.phase, cell.text] = cell
+    return Table(
+        ["backend", "phase", "longest kernel"], [[backend, phase, cell] for (backend, phase, _), cell in cells.items()]
+    )
+
+
+def _checks(result: BenchSummary) -> Table:
+    return Table(
+        ["backend", "shape", "phase", "between events", "relative error"],
+        [
+            [
+                row.backend,
+                row.shape,
+                row.phase,
+                number_cell(row.event_ms, _microseconds),
+                number_cell(row.relative_error, "{:.1e}".format) if row.phase == "forward" else "",
+            ]
+            for row in result.rows
+        ],
+    )

@@ -1,0 +1,99 @@
+"""A result as sections and tables, from which every format is written, so that all show the same figures."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+MAX_TEXT_CHARS = 2000
+UNKNOWN = "?"
+
+# Control codes could drive a terminal, and direction marks could reorder what the reader sees.
+_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
+
+
+def printable(text: str) -> str:
+    text = text if len(text) <= MAX_TEXT_CHARS else text[: MAX_TEXT_CHARS - 1] + "…"
+    return _UNPRINTABLE.sub("\ufffd", text)
+
+
+@dataclass(frozen=True)
+class Cell:
+    text: str
+    value: float | None = None  # makes it a figure: aligned right, and sorted by this
+    full: str | None = None  # a longer form, for formats that can show it on demand
+    bar: float | None = None  # drawn in place of the text, as a share of the column's width
+
+
+@dataclass(frozen=True)
+class Table:
+    headers: Sequence[str]
+    rows: Sequence[Sequence[Cell | str]]
+
+    def cells(self) -> list[list[Cell]]:
+        return [[Cell(cell) if isinstance(cell, str) else cell for cell in row] for row in self.rows]
+
+    def numeric_columns(self) -> list[bool]:
+        return [any(cell.value is not None for cell in column) for column in zip(*self.cells(), strict=True)]
+
+    def without_empty_columns(self) -> "Table":
+        kept = [
+            any(cell.text not in ("", UNKNOWN) or cell.bar is not None for cell in column)
+            for column in zip(*self.cells(), strict=True)
+        ]
+        pick = [index for index, keep in enumerate(kept) if keep]
+        return Table([self.headers[index] for index in pick], [[row[index] for index in pick] for row in self.rows])
+
+
+@dataclass(frozen=True)
+class Items:
+    texts: Sequence[str]
+    numbered: bool = False
+
+
+Block = str | Table | Items
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    blocks: Sequence[Block]
+    # 0: the first screen. 1: also in the terminal by default. 2: there only on request.
+    depth: int = 2
+
+
+@dataclass(frozen=True)
+class Document:
+    title: str
+    verdict: str
+    context: str
+    doubts: Sequence[str]  # shown above the verdict
+    sections: Sequence[Section]
+
+
+def number_cell(value: float | None, write: Callable[[float], str]) -> Cell:
+    return Cell(UNKNOWN) if value is None else Cell(write(value), value)
+
+
+def sections(*candidates: Section) -> list[Section]:
+    """Without the blocks that have nothing to show, and the sections that are then empty."""
+    kept = []
+    for section in candidates:
+        blocks = [
+            block
+            for block in section.blocks
+            if (block.rows if isinstance(block, Table) else block.texts if isinstance(block, Items) else block)
+        ]
+        if blocks:
+            kept.append(
+                Section(
+                    section.title,
+                    [b.without_empty_columns() if isinstance(b, Table) else b for b in blocks],
+                    section.depth,
+                )
+            )
+    return kept
+
+
+def text_bar(share: float, width: int = 24) -> str:
+    whole, eighths = divmod(round(max(0.0, min(share, 1.0)) * width * 8), 8)
+    return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
