@@ -163,7 +163,7 @@ def main() -> int:
             __file__, arguments, module=False, folder=args.folder, options=Options(overwrite=True), keep_running=False
         )
         sys.exit(outcome.problem or outcome.exit_code)
-    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 4)) as pool:
+    with ThreadPoolExecutor(max(1, (os.cpu_count() or 1) // 2)) as pool:
         return 0 if all(list(pool.map(partial(check, args.folder), args.names or FRAMEWORKS))) else 1
 
 

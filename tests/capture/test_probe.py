@@ -1,7 +1,7 @@
 import pytest
 
 from traceattn.capture.options import Options
-from traceattn.recorded import VarlenCall
+from traceattn.recorded import FlexCall, VarlenCall
 
 torch = pytest.importorskip("torch")
 
@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention as sdpa  # noqa: E402
 
 from traceattn.capture.dispatch import reason_in  # noqa: E402
-from traceattn.capture.probe import Probe, VarlenWatch  # noqa: E402
+from traceattn.capture.probe import Probe, VarlenWatch, flex_call  # noqa: E402
 from traceattn.capture.recorder import record_steps  # noqa: E402
 
 QUICK = Options(skip=1, timed=2, warmup=1, active=2)
@@ -94,3 +94,20 @@ def test_varlen_lengths_are_read_afterwards_unless_overwritten(monkeypatch):
     assert watch.calls() == (VarlenCall((3, 4), (3, 4)),)
     offsets[1] = 2
     assert watch.calls() == ()
+
+
+@pytest.mark.parametrize(
+    ("inputs", "readable"),
+    [
+        ({"arg_Q": (2, 4, 512, 16), "arg_K": (2, 2, 512, 16), "arg_V": (2, 2, 512, 16)}, True),
+        ({"arg_V": (1024, 128)}, True),  # a fused QKV projection
+        ({"arg_Q": (2, 4, 512, 16), "arg_V": (1024, 64)}, False),  # a fused KV projection hides the keys' length
+    ],
+)
+def test_a_flex_launch_gives_shapes_and_density_also_when_inputs_share_a_buffer(inputs, readable):
+    flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    mask = flex.create_block_mask(lambda batch, head, row, column: row >= column, None, None, 512, 512, device="cpu")
+    arguments = {name: torch.empty(shape) for name, shape in {**inputs, "arg_LSE": (2, 4, 512)}.items()}
+    arguments.update(arg_KV_NUM_BLKS=mask.kv_num_blocks, arg_FULL_KV_NUM_BLKS=mask.full_kv_num_blocks)
+    call = flex_call(arguments, {"QK_HEAD_DIM": 16, "SPARSE_KV_BLOCK_SIZE": 128, "GQA_SHARED_HEADS": 2})
+    assert call == (FlexCall((2, 4, 512, 16), (2, 2, 512, 16), 10 / 16) if readable else None)

@@ -6,7 +6,7 @@ dispatch mode would be simpler, but would recompile the model and switch off fas
 
 import math
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import Any
@@ -105,18 +105,37 @@ class Probe:
     def _on_triton_launch(self, kernel: Any, *args: Any, **_: Any) -> None:
         """Inside a compiled model, the arguments of Flex's kernel are the only place where the block mask shows."""
         named = dict(zip(getattr(kernel, "triton_meta", {}).get("signature", ()), args, strict=False))
-        if not all(_is_real(named.get(f"arg_{name}")) for name in ("Q", "K", "KV_NUM_BLKS", "KV_IDX")):
+        if not all(_is_real(named.get(f"arg_{name}")) for name in ("LSE", "KV_NUM_BLKS", "KV_IDX")):
             return
         if _capturing() or len(self.flex) >= MOST_CALLS:
             return
-        query, key, partial = named["arg_Q"], named["arg_K"], named["arg_KV_NUM_BLKS"]
-        block = kernel.inductor_meta.get("config_args", {}).get("SPARSE_KV_BLOCK_SIZE")
-        columns = math.ceil(key.shape[-2] / block) if block else named["arg_KV_IDX"].shape[-1]
-        full = named.get("arg_FULL_KV_NUM_BLKS")
-        kept = int(partial.sum()) + (int(full.sum()) if full is not None and full.shape == partial.shape else 0)
-        call = FlexCall(tuple(query.shape), tuple(key.shape), min(1.0, kept / (partial.numel() * columns)))
-        if call not in self.flex:
+        call = flex_call(named, kernel.inductor_meta.get("config_args", {}))
+        if call and call not in self.flex:
             self.flex.append(call)
+
+
+def flex_call(arguments: Mapping[str, Any], constants: Mapping[str, Any]) -> FlexCall | None:
+    """Read a launch of Flex's kernel, or give None where its shapes are in doubt.
+
+    Inputs that share a buffer, as after a fused QKV projection, arrive as that one buffer under the last of their
+    names. So the query's shape comes from the log-sum-exp, which is always B, H, S.
+    """
+    lse, given_key = arguments["arg_LSE"], arguments.get("arg_K")
+    head_dim, block = constants.get("QK_HEAD_DIM"), constants.get("SPARSE_KV_BLOCK_SIZE")
+    if lse.dim() != 3 or not head_dim or not block:
+        return None
+    batch, heads, q_len = lse.shape
+    kv_heads = heads // constants.get("GQA_SHARED_HEADS", 1)
+    if given_key is not None and given_key.dim() == 4 and given_key.shape[1::2] == (kv_heads, head_dim):
+        key = tuple(given_key.shape)
+    elif "arg_Q" not in arguments:  # One projection made the queries and the keys, so from the same tokens.
+        key = (batch, kv_heads, q_len, head_dim)
+    else:
+        return None
+    partial, full = arguments["arg_KV_NUM_BLKS"], arguments.get("arg_FULL_KV_NUM_BLKS")
+    kept = int(partial.sum()) + (int(full.sum()) if full is not None and full.shape == partial.shape else 0)
+    blocks = partial.numel() * math.ceil(key[2] / block)
+    return FlexCall((batch, heads, q_len, head_dim), key, min(1.0, kept / blocks))
 
 
 class VarlenWatch:
