@@ -158,7 +158,8 @@ def problems_like(summary: Summary) -> list[Problem]:
     problems = list(dict.fromkeys(filter(None, map(_problem_of, summary.attention.calls))))
     if not problems:
         raise TraceError(
-            f"{summary.source}: it has no dense attention call with a known shape to imitate. Record with record_shapes=True, or give the shape by flags."
+            f"{summary.source}: it has no dense attention call with a known shape to imitate. Record with "
+            "record_shapes=True, or give the shape by flags."
         )
     return problems[:MAX_PROBLEMS_FROM_TRACE]
 
@@ -205,7 +206,10 @@ def summarise_bench(run: BenchRun, peak_tflops: float | None, like: tuple[Study,
     findings = _findings(list(rows.values()))
     predictions: list[BackendPrediction] = []
     if like and like[1].environment.device != run.device:
-        text = f"The trace is from {like[1].environment.device} and this benchmark ran on {run.device}, so no step is predicted. Run it on the same kind of device."
+        text = (
+            f"The trace is from {like[1].environment.device} and this benchmark ran on {run.device}, so no step is "
+            "predicted. Run it on the same kind of device."
+        )
         findings.append(Finding(code="other-device", text=text, kind="doubt"))
     elif like:
         candidates = (
@@ -241,7 +245,10 @@ def _findings(rows: Sequence[BenchRow]) -> list[Finding]:
             )
         )
     if slow := list(dict.fromkeys(row.backend for row in rows if (row.host_ms or 0) > row.device_ms)):
-        text = f"A call of {', '.join(slow)} takes the host longer than the device, so a timer around a loop of them measures the host."
+        text = (
+            f"A call of {', '.join(slow)} takes the host longer than the device, so a timer around a loop of them "
+            "measures the host."
+        )
         findings.append(Finding(code="launch-overhead", text=text, kind="note"))
     if swapped := next(
         (row for row in rows if Shape(heads=row.heads, q_len=row.q_len, kv_len=row.kv_len).looks_swapped), None
@@ -264,7 +271,10 @@ def _step_verdict(predictions: Sequence[BackendPrediction], summary: Summary) ->
     if best.backend in running or (prediction.gain or 0) < 0.005:
         return f"No backend would make this step faster than {' + '.join(sorted(running))} does."
     traced = "" if summary.step_ms.true else ", under the profiler"
-    return f"{best.backend} would make this step {percent(prediction.gain or 0)} faster ({ms(summary.best_step_ms)} to {ms(prediction.step_ms or 0)}{traced})."
+    return (
+        f"{best.backend} would make this step {percent(prediction.gain or 0)} faster ({ms(summary.best_step_ms)} to "
+        f"{ms(prediction.step_ms or 0)}{traced})."
+    )
 
 
 def _verdict(rows: Sequence[BenchRow]) -> str:
@@ -282,7 +292,10 @@ def _verdict(rows: Sequence[BenchRow]) -> str:
     (best_ms, best), *others = named
     what = "forward and backward" if len(phases) == 2 else "forward"
     rate = sum((row.tflops or 0) * row.device_ms for row in by_backend[best]) / (best_ms or 1)
-    verdict = f"At {last[0].shape}, {best} {'is fastest' if others else 'takes'}{':' * bool(others)} {ms(best_ms)} {what}, {figure(rate)} TFLOP/s"
+    verdict = (
+        f"At {last[0].shape}, {best} {'is fastest' if others else 'takes'}{':' * bool(others)} {ms(best_ms)} {what}, "
+        f"{figure(rate)} TFLOP/s"
+    )
     if not others:
         return verdict + "."
     next_ms, runner_up = others[0]

@@ -6,7 +6,7 @@ from traceattn.analysis.results import AttentionSummary, Call
 from traceattn.analysis.study import Study
 from traceattn.attention.dispatch import alternatives
 from traceattn.attention.flops import count_flops, decode_bytes
-from traceattn.kineto.events import Floats
+from traceattn.kineto.events import Floats, Kind
 from traceattn.timeline.categories import Category
 from traceattn.timeline.intervals import pick, total_by
 
@@ -47,7 +47,8 @@ def summarise_attention(study: Study) -> AttentionSummary:
     timeline, attention = study.timeline, study.attention
     times, work_kind = CallTimes(study), attention.work_kind
     inside = np.flatnonzero(work_kind >= 0)
-    copies = inside[study.own_category[inside] == Category.COPIES]
+    is_memset = timeline.events.kind[timeline.work.row[inside]] == Kind.MEMSET  # a kernel's own scratch space
+    copies = inside[(study.own_category[inside] == Category.COPIES) & ~is_memset]
     copies_ns = total_by(work_kind[copies], timeline.work.duration_ns[copies], len(attention.kinds))
     calls = [_call(study, times, kind, copies_ns[kind]) for kind in range(len(attention.kinds))]
     calls.sort(key=lambda call: -(call.device_ms or call.host_ms or 0))

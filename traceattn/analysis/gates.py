@@ -37,6 +37,7 @@ def slowdown(comparison: ComparisonSummary, percent: float) -> tuple[bool, str]:
     if not comparison.noise.significant:
         return (
             False,
-            f"the step is {slower:.1f}% slower, but that is within the noise of ±{ms(comparison.noise.margin_ms)}, so the check passes.",
+            f"the step is {slower:.1f}% slower, but that is within the noise of ±{ms(comparison.noise.margin_ms)}, "
+            "so the check passes.",
         )
     return True, f"the step is {slower:.1f}% slower, above the limit of {percent:g}%."

@@ -20,7 +20,10 @@ _SYNC_CALL = r"^(cu|cuda|hip)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Fre
 _BLOCKING_COPY = r"^(cuda|hip)Memcpy(DtoH|HtoD|WithStream)?$"
 _DATA = r"(?i)^enumerate\(DataLoader\)|data_?load|dataloader_next|(get|next|load|fetch)_?(batch|data)"
 DATA_FRAME = r"dataloader\.py\(\d+\): __next__$"
-_COMPILE = r"TorchDynamo Cache Lookup|\(dynamo_timed\)|compile_inner|^(entire_frame|backend|inductor)_compile|^CUDAGraph.*record"
+_COMPILE = (
+    r"TorchDynamo Cache Lookup|\(dynamo_timed\)|compile_inner|^(entire_frame|backend|inductor)_compile"
+    r"|^CUDAGraph.*record"
+)
 _FIRST_CALL = r"Lazy Function Loading|Module Loading|Driver Compiler|^(cu|hip)(Module|Library)Load|GraphInstantiate"
 _ALLOCATOR = (
     r"^(cuda|hip)(Malloc|Free|Host(Alloc|Malloc|Register))(?!Async)|^cuMem(Alloc|Free|Create|Map|Unmap|SetAccess)"

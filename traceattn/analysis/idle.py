@@ -56,7 +56,7 @@ def blame_idle(timeline: Timeline, host: Host) -> Idle:
     queued = _was_queued(timeline, host, next_work, since_ns, length_ns)
     late = np.flatnonzero(~queued)
     claims = [host.loading | host.staging, host.communicating, host.compiling, host.allocating]
-    cause_ns[np.ix_([DATA, COMMUNICATION, COMPILE, ALLOCATOR], late)] = share_out(
+    cause_ns[np.ix_(np.array([DATA, COMMUNICATION, COMPILE, ALLOCATOR]), late)] = share_out(
         claims, since_ns[late], until_ns[late]
     )
     cause_ns[HOST, late] = length_ns[late] - cause_ns[:, late].sum(axis=0)

@@ -87,7 +87,10 @@ def find_straggler(ranks: Sequence[Rank]) -> tuple[Rank, str] | None:
         if part not in _COMMUNICATION
     }
     part = max(excess_ms, key=excess_ms.__getitem__)
-    wait = f"{'the other rank waits' if len(others) == 1 else 'the other ranks wait'} {ms(waited_ms)} per traced step for it"
+    wait = (
+        f"{'the other rank waits' if len(others) == 1 else 'the other ranks wait'} {ms(waited_ms)} per traced step "
+        "for it"
+    )
     return (
         last,
         f"{wait}, and it spends {ms(excess_ms[part])} more {'' if part.startswith('wait_') else 'on '}{label(part)}",
@@ -111,7 +114,10 @@ def describe_job(focus: Summary, ranks: Sequence[Rank], unreadable: Sequence[str
         findings.append(Finding(code="incomplete-rank", text=text, kind="doubt", table="ranks"))
     world_size = focus.environment.world_size or 0
     if world_size > len(ranks) + len(unreadable):
-        text = f"The job has {world_size} ranks and only {counted(len(ranks), 'is', 'are')} here, so the real straggler may be among the others."
+        text = (
+            f"The job has {world_size} ranks and only {counted(len(ranks), 'is', 'are')} here, so the real straggler "
+            "may be among the others."
+        )
         findings.append(Finding(code="ranks-missing", text=text, kind="note", table="ranks"))
     timed = sorted((rank.attention_ms, rank.rank) for rank in ranks if rank.attention_ms is not None and rank.complete)
     if timed and timed[-1][0] - timed[0][0] > IMBALANCE_SHARE * (
@@ -119,7 +125,8 @@ def describe_job(focus: Summary, ranks: Sequence[Rank], unreadable: Sequence[str
     ):
         (least_ms, least), (most_ms, most) = timed[0], timed[-1]
         text = (
-            f"Attention takes {ms(most_ms)} on rank {most} and {ms(least_ms)} on rank {least}, {percent(most_ms / mean_ms - 1)} above the mean at worst. "
+            f"Attention takes {ms(most_ms)} on rank {most} and {ms(least_ms)} on rank {least}, "
+            f"{percent(most_ms / mean_ms - 1)} above the mean at worst. "
             "With packed sequences, balance the sum of squared lengths between ranks."
         )
         findings.append(Finding(code="attention-imbalance", text=text, kind="note", table="ranks"))

@@ -13,6 +13,7 @@ from traceattn.analysis.wording import gain, gain_range, percent
 from traceattn.timeline.categories import Category
 
 STANDARD_SCENARIOS = ("attention=2", "attention=inf")
+HOST_LIMIT_SHARE = 0.75  # of attention's time; if a free attention saves less, the verdict says why
 _WAITING_FOR = {"host": "the host", "input": "data", "communication": "other ranks"}
 
 
@@ -101,9 +102,11 @@ def _verdict(study: Study, attention: AttentionSummary) -> str:
         gain(one.gain or 0) if study.true_ms else gain_range(one.gain_low or 0, one.gain_high or 0)
         for one in (twice, free)
     )
-    because = (
-        f", because the GPU mostly waits for {waits_for}"
-        if waits_for and free.gain < attention.share_of_device / 2
-        else ""
-    )
+    # By Amdahl's law alone, a free attention would save all of its time.
+    saved_share = (free.gain_high or 0) / (1 + (free.gain_high or 0))
+    because = ""
+    if waits_for and free.gain < attention.share_of_device / 2:
+        because = f", because the GPU mostly waits for {waits_for}"
+    elif study.true_ms and study.timeline.mode == "device" and saved_share < HOST_LIMIT_SHARE * attention.share_of_step:
+        because = ", as the GPU would then wait longer"
     return f"{opening} Twice as fast would gain {twice_text}; free would gain {free_text}{because}."

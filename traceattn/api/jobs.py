@@ -119,7 +119,8 @@ def _worker(member: Member) -> tuple[str, str, str]:
 
 def _unrelated(first: Member, second: Member) -> TraceError:
     return TraceError(
-        f"{first.location} and {second.location} are separate runs, not ranks or cycles of one job. Name one trace, or use `compare` for two."
+        f"{first.location} and {second.location} are separate runs, not ranks or cycles of one job. Name one trace, "
+        "or use `compare` for two."
     )
 
 

@@ -28,7 +28,7 @@ SHARED_PAIR = ("#base.json.gz", "#new.json.gz")  # the members of an archive tha
 
 
 def load(
-    trace: "str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | Any",
+    trace: Any,
     *,
     step_ms: float | None = None,
     what_if: str | Sequence[str] = (),
@@ -57,14 +57,17 @@ def load(
     )
     if hasattr(trace, "export_chrome_trace"):
         return _load_profile(trace, settings)
-    named = list(trace) if isinstance(trace, list | tuple) else [trace]
+    named: list[Any] = list(trace) if isinstance(trace, list | tuple) else [trace]
     if not named or not all(isinstance(one, str | os.PathLike) for one in named):
         raise TraceError(f"a {type(trace).__name__} is no trace. Give a path, a URL or a torch.profiler.profile.")
     locations = list(dict.fromkeys(location for one in named for location in find_traces(os.fspath(one))))
     name = file_name(os.fspath(named[0]).rstrip("/\\"))
     with progress_bar() as progress:
         if is_shared_pair(locations):
-            text = "This archive holds two traces, and this is the new one. `traceattn compare` on the archive compares them."
+            text = (
+                "This archive holds two traces, and this is the new one. `traceattn compare` on the archive "
+                "compares them."
+            )
             return _with_note(
                 _load_file(locations[1], name, settings, progress), Finding(code="two-traces", text=text, kind="note")
             )
@@ -160,7 +163,8 @@ def _saved_summary(location: str, no_events: NoEventsError, settings: Settings) 
         )
     if settings != Settings():
         raise TraceError(
-            f"{location}: it is a saved report, whose figures cannot be worked out anew. Give those options with its trace."
+            f"{location}: it is a saved report, whose figures cannot be worked out anew. Give those options with its "
+            "trace."
         )
     try:
         return msgspec.convert(saved, Summary)

@@ -109,7 +109,9 @@ class Report(Result):
         from traceattn.render import figures
 
         makers: dict[str, Callable[[], Any]] = {
-            "budget": lambda: figures.budget_figure(self._summary, self._study and tables.steps_table(self._study)),
+            "budget": lambda: figures.budget_figure(
+                self._summary, tables.steps_table(self._study) if self._study else None
+            ),
             "timeline": lambda: figures.timeline_figure(series.step_lanes(self._events, step), step),
             "speedup": lambda: figures.speedup_figure(series.speedup_curve(self._events)),
             "calls": lambda: figures.calls_figure(self._summary),

@@ -31,7 +31,8 @@ def _pack_trace(report: Report, limit_bytes: int) -> tuple[bytes, list[str]]:
             return packed, others + excerpt.removed
         if steps == 1:
             raise TraceError(
-                f"{report._summary.source}: even one step takes {len(packed) / 1e6:.0f} MB. Mark shorter steps, or attach only `--format markdown`."
+                f"{report._summary.source}: even one step takes {len(packed) / 1e6:.0f} MB. Mark shorter steps, or "
+                "attach only `--format markdown`."
             )
         steps = max(1, min(steps - 1, int(0.9 * steps * limit_bytes / len(packed))))
 

@@ -90,7 +90,8 @@ class _Search:
 
     def _walk(self, softmax: int, direction: int, scores: tuple[int, ...]) -> list[int] | None:
         """The ops that handle the scores, up to the matmul that makes (-1) or consumes (+1) them."""
-        members, size = [], math.prod(scores)
+        members: list[int] = []
+        size = math.prod(scores)
         for index, name in self._neighbours(softmax, direction):
             product = self._product(index) if _MATMUL.match(name) else None
             if product and (not scores or _carries(product[0], product[1], direction, size)):

@@ -4,8 +4,9 @@ To add one, add a row here, a case in tests/attention/test_implementations.py an
 """
 
 from dataclasses import dataclass, replace
+from typing import Any
 
-from traceattn.attention.signatures import Op
+from traceattn.attention.signatures import Layout, Op
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Implementation:
     fused: bool = True
 
 
-def _back(name: str, layout=None, **positions) -> Op:  # type: ignore[no-untyped-def]
+def _back(name: str, layout: Layout | None = None, **positions: Any) -> Op:
     return Op(name, layout, "backward", **positions)
 
 
@@ -66,7 +67,7 @@ IMPLEMENTATIONS: tuple[Implementation, ...] = (
     ),
     Implementation(
         "sdpa-flash", **{role: rf"pytorch_flash(::|\d+){name}" for role, name in _FA2_KERNELS.items()},  # type: ignore[arg-type]
-        ops=_flash(
+        ops=(*_flash(
             Op(_SDPA + "flash_attention", "BHSD", dropout=6, causal=7, arguments=10),
             Op(_SDPA + "flash_attention", "BHSD", dropout=3, causal=4),
             Op("aten::_flash_attention_forward", "BSHD", cu_seqlens=3, max_lengths=(5, 6), dropout=7, causal=8, window=14, arguments=18),
@@ -74,7 +75,7 @@ IMPLEMENTATIONS: tuple[Implementation, ...] = (
             Op("aten::_flash_attention_forward_no_dropout_inplace", "BSHD", qkv=(1, 2, 3), cu_seqlens=4, max_lengths=(6, 7), causal=9, window=12),
             _back(_SDPA + "flash_attention_backward", "BHSD", dropout=10, causal=11),
             _back("aten::_flash_attention_backward", "BSHD", cu_seqlens=6, max_lengths=(8, 9), dropout=10, causal=11, window=15),
-        ) + (
+        ),
             Op(_SDPA + "flash_attention_for_cpu", "BHSD", dropout=3, causal=4, mask=5),
             _back(_SDPA + "flash_attention_for_cpu_backward", "BHSD", dropout=6, causal=7, mask=8),
         ),

@@ -8,6 +8,7 @@ from traceattn.attention.shape import Shape
 from traceattn.kineto.inputs import Inputs
 
 Phase = Literal["forward", "backward"]
+Layout = Literal["BHSD", "BSHD", "paged", "flex"]
 FLOAT_DTYPES = ("fp16", "bf16", "fp32", "fp64", "fp8")
 FLEX_BLOCK = 128
 
@@ -18,7 +19,7 @@ class Op:
 
     name: str  # a regular expression for the whole name
     # BHSD, or BSHD (T,H,D when cu_seqlens is given); paged: only the query tells anything; flex: see `_flex_shape`.
-    layout: Literal["BHSD", "BSHD", "paged", "flex"] | None = None
+    layout: Layout | None = None
     phase: Phase = "forward"
     qkv: tuple[int, int, int] | None = None  # repeats a position for packed tensors; by default 0-2, or 1-3 backward
     causal: int | None = None  # a flag, or the efficient backend's mask type
@@ -71,17 +72,17 @@ def _sizes(op: Op, inputs: Inputs, q: tuple[int, ...], k: tuple[int, ...]) -> di
         return {"batch": batch, "heads": heads, "kv_heads": kv_heads, "q_len": q[-2], "kv_len": k[-2]}
     if min(len(q), len(k)) < 3:
         return None
-    heads = {"heads": q[-2], "kv_heads": k[-2]}
+    both: dict[str, int | None] = {"heads": q[-2], "kv_heads": k[-2]}
     if op.layout == "paged":
         return {"heads": q[-2], "q_tokens": math.prod(q[:-2])}
     offsets = inputs.shape(op.cu_seqlens)
     if len(q) == 4 and len(k) == 4 and not offsets:
         # A key batch of another size is a paged cache, whose length says nothing about the sequences.
-        return heads | {"batch": q[0], "q_len": q[1], "kv_len": k[1] if k[0] == q[0] else None}
+        return both | {"batch": q[0], "q_len": q[1], "kv_len": k[1] if k[0] == q[0] else None}
     if len(q) > 4:
         return None
     q_len, kv_len = (int(inputs.number(position) or 0) or None for position in op.max_lengths or (None, None))
-    return heads | {
+    return both | {
         "batch": offsets[0] - 1 if offsets and offsets[0] > 1 else None,
         "q_len": q_len,
         "kv_len": kv_len,
@@ -108,6 +109,8 @@ def _flex_shape(inputs: Inputs) -> Shape | None:
     if not tensors or 0 in tensors[-1][0]:
         return None
     (batch, heads, q_len, head_dim), dtype, _ = tensors[0]
+    kv_heads: int | None
+    kv_len: int | None
     if [position for _, _, position in tensors[:3]] == [0, 1, 2]:
         (_, kv_heads, kv_len, _), v_head_dim = tensors[1][0], tensors[2][0][3]
     else:

@@ -62,7 +62,8 @@ def _executor(scheduler: str | None) -> Iterator[Any]:
     "--what-if",
     multiple=True,
     metavar="SCENARIO",
-    help="Predict the step after a change: attention=2, fused=4, graphs, no-sync, no-data-wait, matmul=1.5. Join several with commas.",
+    help="Predict the step after a change: attention=2, fused=4, graphs, no-sync, no-data-wait, matmul=1.5. Join "
+    "several with commas.",
 )
 @click.option("--require-backend", multiple=True, metavar="NAME", help="Exit 1 if any other backend ran, or none.")
 @_analysis_options
@@ -169,5 +170,6 @@ def share(trace: str, trace2: str | None, output: Path, step_ms: tuple[float, ..
     reports = [load(one, step_ms=one_ms) for one, one_ms in zip(traces, step_ms or [None] * len(traces), strict=True)]
     write_utf8(sharing.share(reports, output))
     tell(
-        f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB). Op, kernel and range names and tensor shapes are still in it."
+        f"wrote {output} ({output.stat().st_size / 1e6:.1f} MB). Op, kernel and range names and tensor shapes are "
+        "still in it."
     )

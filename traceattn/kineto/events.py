@@ -15,7 +15,7 @@ from traceattn.kineto.inputs import Inputs, parse_inputs
 
 Ints = NDArray[np.integer[Any]]
 Mask = NDArray[np.bool_]
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating[Any]]
 Key = TypeVar("Key", bound=Hashable)
 
 

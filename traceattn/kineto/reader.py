@@ -141,7 +141,7 @@ def _assemble(head: bytes, parts: list[_Part], *, stream_broke: bool) -> Trace:
         raise TraceError(f"{cause}, so there is nothing to analyse. {EXPORT_ADVICE}")
     if len(events.lanes) > limits.MAX_LANES:
         raise TraceError(f"it has over {limits.MAX_LANES:,} threads and streams, far above any real trace.")
-    op_lanes = np.unique(events.lane[events.kind == Kind.OP]) if unreadable else []
+    op_lanes: list[int] = np.unique(events.lane[events.kind == Kind.OP]).tolist() if unreadable else []
     if len({events.lanes[lane][0] for lane in op_lanes}) > 1:
         raise TraceError(OVERWRITTEN)
     repaired = sum(part.scan.repaired for part in parts)

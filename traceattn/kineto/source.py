@@ -121,7 +121,7 @@ class Source:
         return bool(self.stored_bytes) and not (self._layers or self._encoding or is_url(self.location))
 
     def _decompressed(self, member: str) -> BufferedReader:
-        stream = BufferedReader(_Reader(self._file.read), CHUNK_BYTES)
+        stream: BufferedReader = BufferedReader(_Reader(self._file.read), CHUNK_BYTES)
         while layer := self._next_layer(stream, member):
             self._layers += 1
             if self._layers > limits.MAX_COMPRESSION_LAYERS:

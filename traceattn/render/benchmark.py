@@ -13,7 +13,8 @@ def bench_document(result: BenchSummary) -> Document:
     return Document(
         title="traceattn bench",
         verdict=result.verdict,
-        context=f"{result.device} · medians of {counted(result.repeats, 'repeat')} · {'wall time' if on_cpu else 'host times without the profiler'}",
+        context=f"{result.device} · medians of {counted(result.repeats, 'repeat')} · "
+        f"{'wall time' if on_cpu else 'host times without the profiler'}",
         doubts=[finding.text for finding in result.findings if finding.kind == "doubt"],
         sections=sections(
             Section("The training step under each backend", [_predictions(result)], 0),

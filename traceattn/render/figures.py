@@ -95,7 +95,8 @@ def timeline_figure(lanes: Sequence[Bars], step: int) -> go.Figure:
 
 def _call_names(calls: Sequence[Call]) -> list[str]:
     return [
-        f"{_plain(call.backend)} {'recomputed' if call.recomputed else _plain(call.phase)}<br>{_plain(call.shape.describe())}"
+        f"{_plain(call.backend)} "
+        f"{'recomputed' if call.recomputed else _plain(call.phase)}<br>{_plain(call.shape.describe())}"
         for call in calls
     ]
 

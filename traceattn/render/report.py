@@ -193,7 +193,10 @@ def _efficiency(summary: Summary, shown: Sequence[Call]) -> list[Block]:
     if mfu.tflops is not None:
         share = f", {percent(mfu.share_of_peak)} of peak" if mfu.share_of_peak else ""
         whole = f"Whole-step MFU: {figure(mfu.tflops)} model TFLOP/s{share}{f' ({mfu.note})' * bool(mfu.note)}."
-    conventions = "FlashAttention's count halves causal calls and takes backward as 2.5x forward; the model count does not halve, and takes 2x."
+    conventions = (
+        "FlashAttention's count halves causal calls and takes backward as 2.5x forward; the model count does not "
+        "halve, and takes 2x."
+    )
     return [
         Table(["backend", "phase", "TFLOP/s, FlashAttention", "TFLOP/s, model", "dense peak"], rows),
         f"{conventions} {whole}" if rows else whole * bool(mfu.tflops),
@@ -264,8 +267,10 @@ def _host(summary: Summary) -> list[Block]:
     )
     phases = ", ".join(f"{phase} {ms(wait_ms)}" for phase, wait_ms in summary.host_wait_by_phase_ms.items())
     return [
-        f"In the trace: {counted(launches.count, 'launch', 'launches')} per step{graphs} take the host {ms(launches.host_ms)}{full}. The median one waits "
-        f"{_microseconds(launches.median_delay_us)} to start, behind {number(launches.median_queue_depth)} others (at most {launches.max_queue_depth:,}). "
+        f"In the trace: {counted(launches.count, 'launch', 'launches')} per step{graphs} take the host "
+        f"{ms(launches.host_ms)}{full}. The median one waits "
+        f"{_microseconds(launches.median_delay_us)} to start, behind {number(launches.median_queue_depth)} others "
+        f"(at most {launches.max_queue_depth:,}). "
         f"Waiting for the host by phase: {phases}.",
         Table(
             ["waiting for the launch of", "phase", "time"],

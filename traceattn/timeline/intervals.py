@@ -17,7 +17,7 @@ def pick(values: NDArray[Any], index: Ints, missing: Any = -1) -> NDArray[Any]:
     return np.where(index >= 0, values[index], missing)
 
 
-def total_by(group: Ints, amounts: Ints | Floats | None, groups: int) -> Floats:
+def total_by(group: Ints, amounts: NDArray[Any] | None, groups: int) -> Floats:
     return np.bincount(group, weights=amounts, minlength=groups).astype(float, copy=False)
 
 

@@ -19,7 +19,10 @@ from traceattn.timeline.steps import HostSteps, find_steps
 Mode = Literal["device", "cpu", "lost"]
 
 # Ops that only wrap other ops, and so make a poor name for what ran.
-_WRAPPER = rf"^{ENGINE_PREFIX}|Backward\d*$|^Compiled|Torch-Compiled|TorchDynamo|^Checkpoint|^torch::autograd::[A-Z]|_layer_fwd$|_multi_head_attention$"
+_WRAPPER = (
+    rf"^{ENGINE_PREFIX}|Backward\d*$|^Compiled|Torch-Compiled|TorchDynamo|^Checkpoint|^torch::autograd::[A-Z]"
+    r"|_layer_fwd$|_multi_head_attention$"
+)
 
 
 @dataclass(frozen=True)
@@ -165,7 +168,7 @@ class Timeline:
         start_ns = np.append(
             host.start_ns[0], np.where(host.follows[1:], end_ns[:-1], np.maximum(end_ns[:-1], host.start_ns[1:]))
         )
-        for first in np.flatnonzero(~host.follows):
+        for first in np.flatnonzero(~host.follows).tolist():
             start_ns[first] = min(max(start_ns[first], self._end_of_earlier_work(first)), end_ns[first])
         return start_ns, end_ns
 

@@ -28,7 +28,7 @@ def split_trace(trace: Trace) -> list[Trace]:
         return [trace]
 
     members: list[tuple[int, Ints]] = []  # the process that names it, and its rows
-    host_rows = {host: np.flatnonzero(on_host & (process == host)) for host in hosts.tolist()}
+    host_rows: dict[int, Ints] = {host: np.flatnonzero(on_host & (process == host)) for host in hosts.tolist()}
     if not len(devices):
         members = list(host_rows.items())
     for device in devices.tolist():
@@ -73,7 +73,7 @@ def _hosts_of(events: Events, work: Ints, host_rows: dict[int, Ints]) -> dict[in
             fit[host] = (round(np.count_nonzero(delay_ns > -200_000) / len(work), 2), -abs(np.percentile(delay_ns, 1)))
     if not fit:
         return {next(iter(host_rows)): work}
-    if sum(found.values()).max() == 1:  # type: ignore[union-attr]
+    if np.sum(list(found.values()), axis=0).max() == 1:
         return {host: work[found[host]] for host in fit}
     stream_and_launch = events.correlation[work] * len(events.lanes) + events.lane[work]
     if (

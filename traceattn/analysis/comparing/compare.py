@@ -94,7 +94,10 @@ def compare_summaries(base: Summary, new: Summary) -> ComparisonSummary:
 def _doubts(base: Summary, new: Summary, basis: str) -> tuple[Finding, ...]:
     doubts = []
     if basis == "traced":
-        text = "These are traced steps: the profiler slows the host by a factor that varies from run to run. For true ones, pass --step-ms for both, or use `traceattn record`."
+        text = (
+            "These are traced steps: the profiler slows the host by a factor that varies from run to run. For true "
+            "ones, pass --step-ms for both, or use `traceattn record`."
+        )
         doubts.append(Finding(code="no-true-step", text=text, kind="doubt"))
     for finding in base.findings + new.findings:
         if finding.kind == "doubt" and finding.code != "no-true-step":

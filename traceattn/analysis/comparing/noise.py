@@ -49,9 +49,8 @@ def judge_noise(
 
     needed = math.ceil(sum(variances) * (2.2 / change_ms) ** 2) if abs(change_ms) > usual_ms else 0
     needed = min(max(needed, MIN_STEPS_FOR_INTERVAL), MAX_STEPS_ADVISED)
-    text = (
-        f"The change of {signed_ms(change_ms)} is {'beyond' if significant else 'within'} the noise of ±{ms(margin_ms)}"
-    )
+    text = f"The change of {signed_ms(change_ms)} is {'beyond' if significant else 'within'} the ±{ms(margin_ms)} "
+    text += "that such steps vary by between runs." if usual_ms >= scatter_ms else "that these steps scatter by."
     if half_width_ms is not None:
         text += (
             f" Its 95% interval is {signed_ms(change_ms - half_width_ms)} to {signed_ms(change_ms + half_width_ms)}."

@@ -42,7 +42,10 @@ def find_reasons(evidence: Evidence) -> tuple[Reason, ...]:
     base, new = evidence.base, evidence.new
     reasons = []
     if not pairing.same_workload(base, new):
-        text = f"The runs do not do the same work: attention's batch, heads, length and head dim went from {pairing.shapes(base)} to {pairing.shapes(new)}. Their times cannot be compared."
+        text = (
+            "The runs do not do the same work: attention's batch, heads, length and head dim went from "
+            f"{pairing.shapes(base)} to {pairing.shapes(new)}. Their times cannot be compared."
+        )
         return (Reason(code="different-workload", text=text),)
     if evidence.attention_ms is None or not any(evidence.attention_ms):
         code = "no-attention" if evidence.attention_ms else "attention-unknown"
@@ -60,7 +63,10 @@ def find_reasons(evidence: Evidence) -> tuple[Reason, ...]:
     explained = {"lost-elsewhere", "faster"} & {reason.code for reason in reasons}
     if evidence.noise.significant and abs(evidence.gained_ms - saved_ms) > evidence.noise.margin_ms and not explained:
         slower = evidence.gained_ms < saved_ms
-        text = f"Outside attention the step {'lost' if slower else 'gained'} {ms(abs(evidence.gained_ms - saved_ms))}: {_culprit(evidence, 1 if slower else -1)}."
+        text = (
+            f"Outside attention the step {'lost' if slower else 'gained'} {ms(abs(evidence.gained_ms - saved_ms))}: "
+            f"{_culprit(evidence, 1 if slower else -1)}."
+        )
         reasons.append(Reason(code="lost-elsewhere" if slower else "gained-elsewhere", text=text))
     if not evidence.noise.significant:
         reasons.append(Reason(code="within-noise", text=evidence.noise.text))
@@ -71,10 +77,14 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
     base, new, gained_ms = evidence.base, evidence.new, evidence.gained_ms
     saved_ms, larger_ms = before_ms - after_ms, max(before_ms, after_ms)
     kernels = [
-        {(call.backend, call.kernel if call.fused else None) for call in run.attention.calls} for run in (base, new)
+        {(call.backend, call.kernel if call.fused else None, call.shape.is_varlen) for call in run.attention.calls}
+        for run in (base, new)
     ]
     if kernels[0] == kernels[1] and abs(saved_ms) <= SAME_KERNEL_SPEED_SHARE * larger_ms:
-        text = f"The same attention kernels ran in both ({pairing.backends(base)}), at the same speed. If a backend was switched, the switch did not take effect."
+        text = (
+            f"The same attention kernels ran in both ({pairing.backends(base)}), at the same speed. If a backend was "
+            "switched, the switch did not take effect."
+        )
         return [Reason(code="same-kernel", text=text)]
     if -saved_ms > SAME_SPEED_SHARE * larger_ms:
         traits = [
@@ -91,7 +101,8 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
         return [
             Reason(
                 code="attention-slower",
-                text=f"Attention takes {ms(-saved_ms)} longer in the new run{': ' * bool(cause)}{cause}.{_host_cost(evidence)}",
+                text=f"Attention takes {ms(-saved_ms)} longer in the new "
+                f"run{': ' * bool(cause)}{cause}.{_host_cost(evidence)}",
             )
         ]
 
@@ -99,7 +110,10 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
     if base.bound in _WAITS and (little or not evidence.noise.significant):
         whom, causes = _WAITS[base.bound]
         waiting = sum(evidence.base_budget_ms[cause] for cause in causes) / (evidence.base_ms or 1)
-        text = f"The step is {base.bound}-bound: the GPU waited for {whom} for {percent(waiting)} of the base step, so faster kernels only make it wait longer."
+        text = (
+            f"The step is {base.bound}-bound: the GPU waited for {whom} for {percent(waiting)} of the base step, so "
+            "faster kernels only make it wait longer."
+        )
         return [Reason(code=f"{base.bound}-bound", text=text + _host_cost(evidence))]
     if saved_ms <= SAME_SPEED_SHARE * larger_ms and not (
         evidence.noise.significant and gained_ms > 0 and _launches_saved(evidence)
@@ -109,13 +123,18 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
         return [
             Reason(
                 code="same-speed",
-                text=f"Other kernels ran, but they are level: {ms(before_ms)} against {ms(after_ms)}.{_host_cost(evidence)}",
+                text=f"Other kernels ran, but they are level: {ms(before_ms)} against "
+                f"{ms(after_ms)}.{_host_cost(evidence)}",
             )
         ]
     if little:
         return [_lost_elsewhere(evidence, saved_ms)]
     if gained_ms > 2 * saved_ms and base.bound != "device" and (fewer := _launches_saved(evidence)):
-        text = f"The step gained by fewer launches, not by faster kernels: the host issues {counted(fewer, 'launch', 'launches')} fewer per step, and the GPU's waiting for it fell by {ms(-evidence.change_ms['wait_host'])}."
+        text = (
+            "The step gained by fewer launches, not by faster kernels: the host issues "
+            f"{counted(fewer, 'launch', 'launches')} fewer per step, and the GPU's waiting for it fell by "
+            f"{ms(-evidence.change_ms['wait_host'])}."
+        )
         return [Reason(code="faster", text=text)]
     if before_ms < SMALL_SHARE * evidence.base_ms:
         rest = sorted((part for part in WORK_PARTS if part != "attention"), key=lambda part: -new.budget_ms[part])[:2]
@@ -123,13 +142,15 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
         return [
             Reason(
                 code="small-share",
-                text=f"Attention was only {percent(before_ms / evidence.base_ms)} of the step, so no more was to be had. The largest other parts are {listed}.",
+                text=f"Attention was only {percent(before_ms / evidence.base_ms)} of the step, so no more was to be "
+                f"had. The largest other parts are {listed}.",
             )
         ]
     return [
         Reason(
             code="faster",
-            text=f"It worked: attention was {percent(before_ms / evidence.base_ms)} of the step and saved {ms(saved_ms)}, and the step gained {ms(gained_ms)}.",
+            text=f"It worked: attention was {percent(before_ms / evidence.base_ms)} of the step and saved "
+            f"{ms(saved_ms)}, and the step gained {ms(gained_ms)}.",
         )
     ]
 
@@ -151,7 +172,10 @@ def _host_cost(evidence: Evidence) -> str:
 
 
 def _lost_elsewhere(evidence: Evidence, saved_ms: float) -> Reason:
-    text = f"Attention saved {ms(saved_ms)}, but {ms(saved_ms - evidence.gained_ms)} went elsewhere: {_culprit(evidence, 1)}."
+    text = (
+        f"Attention saved {ms(saved_ms)}, but {ms(saved_ms - evidence.gained_ms)} went elsewhere: "
+        f"{_culprit(evidence, 1)}."
+    )
     if saved_ms - evidence.gained_ms <= evidence.noise.margin_ms:
         text += " That is within the noise, so it may not be real."
     return Reason(code="lost-elsewhere", text=text)
@@ -204,4 +228,7 @@ def _changed(subject: str, before_ms: float, after_ms: float, *, level: bool) ->
     if level or not (before_ms and after_ms):
         return f"{subject} did not change beyond noise {figures}"
     ratio = max(before_ms, after_ms) / min(before_ms, after_ms)
-    return f"{subject} got {percent(ratio - 1) if ratio < 1.2 else times(ratio)} {'faster' if after_ms < before_ms else 'slower'} {figures}"
+    return (
+        f"{subject} got {percent(ratio - 1) if ratio < 1.2 else times(ratio)} "
+        f"{'faster' if after_ms < before_ms else 'slower'} {figures}"
+    )

@@ -59,7 +59,10 @@ def _obstacle(calls: list[Call]) -> str:
 def no_attention(study: Study, summary: Summary) -> Finding | None:
     if summary.attention.calls or study.unresolved.any() or study.is_incomplete:
         return None
-    text = "No attention op, kernel or matmul-softmax-matmul chain ran. If a kernel or range of yours is attention, name it with --attention-kernel or --attention-range."
+    text = (
+        "No attention op, kernel or matmul-softmax-matmul chain ran. If a kernel or range of yours is attention, "
+        "name it with --attention-kernel or --attention-range."
+    )
     return Finding(code="no-attention", text=text, kind="note", table="kernels")
 
 
@@ -68,7 +71,8 @@ def attention_unresolved(study: Study, summary: Summary) -> Finding | None:
         return None
     signs = top_kernels(study, study.unresolved)
     text = (
-        f"{short_name(signs[0].kernel)} suggests attention that cannot be separated from the work around it, so attention's time is "
+        f"{short_name(signs[0].kernel)} suggests attention that cannot be separated from the work around it, so "
+        "attention's time is "
         f"{'a lower bound' if summary.attention.calls else 'unknown'}. Record without torch.compile and CUDA graphs, "
         "or name it with --attention-kernel or --attention-range."
     )
@@ -89,7 +93,10 @@ def unfused_attention(study: Study, summary: Summary) -> Finding | None:
         _total_ms(calls)
     ) + f" in {counted(launches, 'launch', 'launches')} per step" * bool(launches)
     remedy = {
-        "hand-written": " Call F.scaled_dot_product_attention (in transformers, attn_implementation='sdpa'; in nn.MultiheadAttention, need_weights=False).",
+        "hand-written": (
+            " Call F.scaled_dot_product_attention (in transformers, attn_implementation='sdpa'; in "
+            "nn.MultiheadAttention, need_weights=False)."
+        ),
         "flex-uncompiled": " Wrap flex_attention in torch.compile.",
     }.get(calls[0].backend) or _obstacle(calls)
     text = f"Attention is unfused ({calls[0].backend}){cost}.{remedy}"
@@ -109,8 +116,10 @@ def explicit_mask(study: Study, summary: Summary) -> Finding | None:
     if not (calls := _calls(summary, lambda call: call.shape.masked)):
         return None
     text = (
-        f"{calls[0].backend} is given a mask as a tensor ({ms(_total_ms(calls))}), which rules out flash and makes it compute every score. "
-        "If the mask is causal, pass is_causal=True; for padding, use varlen attention; for other patterns, FlexAttention."
+        f"{calls[0].backend} is given a mask as a tensor ({ms(_total_ms(calls))}), which rules out flash and makes "
+        "it compute every score. "
+        "If the mask is causal, pass is_causal=True; for padding, use varlen attention; for other patterns, "
+        "FlexAttention."
     )
     return _faster(study, summary, "explicit-mask", text, calls, UNMASKED_SPEEDUP)
 
@@ -119,7 +128,10 @@ def fp32_attention(study: Study, summary: Summary) -> Finding | None:
     calls = _calls(summary, lambda call: call.shape.dtype in ("fp32", "fp64"))
     if not calls or summary.time_basis != "device":
         return None
-    text = f"Attention runs in {calls[0].shape.dtype} ({ms(_total_ms(calls))}), which flash and cuDNN do not take. Run it in bf16 or fp16 (torch.autocast)."
+    text = (
+        f"Attention runs in {calls[0].shape.dtype} ({ms(_total_ms(calls))}), which flash and cuDNN do not take. Run "
+        "it in bf16 or fp16 (torch.autocast)."
+    )
     return _faster(study, summary, "fp32-attention", text, calls, HALF_SPEEDUP)
 
 
@@ -135,7 +147,10 @@ def faster_backend(study: Study, summary: Summary) -> Finding | None:
     }
     if not (calls := _calls(summary, lambda call: call.shape in admitted and call.backend != "sdpa-cudnn")):
         return None
-    text = f"{calls[0].backend} ran ({ms(_total_ms(calls))}), and on this GPU cuDNN is usually faster: {admitted[calls[0].shape].remedy}, and check with `traceattn bench --like TRACE`."
+    text = (
+        f"{calls[0].backend} ran ({ms(_total_ms(calls))}), and on this GPU cuDNN is usually faster: "
+        f"{admitted[calls[0].shape].remedy}, and check with `traceattn bench --like TRACE`."
+    )
     return _faster(study, summary, "faster-backend", text, calls, CUDNN_SPEEDUP)
 
 
@@ -149,8 +164,10 @@ def swapped_layout(_: Study, summary: Summary) -> Finding | None:
         else "(batch, length, heads, head dim)"
     )
     text = (
-        f"{calls[0].backend} saw {shape.heads:,} heads of length {shape.q_len}: heads and length look swapped, as it takes {wanted}. "
-        f"It then does {(shape.heads or 0) / (shape.q_len or 1):,.0f} times less work than meant and gives a wrong result. Transpose dimensions 1 and 2."
+        f"{calls[0].backend} saw {shape.heads:,} heads of length {shape.q_len}: heads and length look swapped, as it "
+        f"takes {wanted}. "
+        f"It then does {(shape.heads or 0) / (shape.q_len or 1):,.0f} times less work than meant and gives a wrong "
+        "result. Transpose dimensions 1 and 2."
     )
     return _note("swapped-layout", text, calls, "doubt")
 
@@ -159,7 +176,8 @@ def above_peak(_: Study, summary: Summary) -> Finding | None:
     if not (calls := _calls(summary, lambda call: (call.tflops_low or 0) > (call.peak_tflops or float("inf")))):
         return None
     text = (
-        f"{calls[0].backend} seems to reach {figure(calls[0].tflops_low or 0)} TFLOP/s, above the peak of {figure(calls[0].peak_tflops or 0)}. "
+        f"{calls[0].backend} seems to reach {figure(calls[0].tflops_low or 0)} TFLOP/s, above the peak of "
+        f"{figure(calls[0].peak_tflops or 0)}. "
         "Either it skips work that its arguments do not show, or the peak is wrong."
     )
     return _note("above-peak", text, calls, "doubt")
@@ -171,7 +189,10 @@ def padded_head_dim(_: Study, summary: Summary) -> Finding | None:
     ):
         return None
     own, padded = calls[0].shape.head_dim or 0, calls[0].shape.kernel_head_dim or 1
-    text = f"Head dim {own} runs in a kernel for {padded}, so {percent(1 - own / padded)} of its arithmetic is padding. A head dim of {padded} would cost about the same."
+    text = (
+        f"Head dim {own} runs in a kernel for {padded}, so {percent(1 - own / padded)} of its arithmetic is padding. "
+        f"A head dim of {padded} would cost about the same."
+    )
     return _note("padded-head-dim", text, calls)
 
 
@@ -180,7 +201,8 @@ def copies_in_attention(_: Study, summary: Summary) -> Finding | None:
     if not calls or summary.time_basis != "device":
         return None
     text = (
-        f"{ms(sum(call.copies_ms for call in calls))} of {calls[0].backend}'s {ms(_total_ms(calls))} are copies and casts. "
+        f"{ms(sum(call.copies_ms for call in calls))} of {calls[0].backend}'s {ms(_total_ms(calls))} are copies and "
+        "casts. "
         "Give it q, k, v and the mask in the dtype and layout that the kernel takes."
     )
     return _note("copies-in-attention", text, calls)
@@ -199,7 +221,8 @@ def mixed_backends(_: Study, summary: Summary) -> Finding | None:
         for flag in (False, True)
     )
     why = (
-        " Checkpointing recomputes outside the sdpa_kernel block that chose the first: put the block inside the checkpointed function."
+        " Checkpointing recomputes outside the sdpa_kernel block that chose the first: put the block inside the "
+        "checkpointed function."
         if again - first
         else ""
     )
@@ -211,7 +234,10 @@ def unknown_peak(study: Study, summary: Summary) -> Finding | None:
         calls := _calls(summary, lambda call: call.tflops_low and not call.peak_tflops)
     ):
         return None
-    text = f"The {calls[0].shape.dtype or ''} peak of {summary.environment.device} is not known, so there is no share of it. Give it with --peak-tflops."
+    text = (
+        f"The {calls[0].shape.dtype or ''} peak of {summary.environment.device} is not known, so there is no share "
+        "of it. Give it with --peak-tflops."
+    )
     return _note("unknown-peak", text, calls)
 
 
@@ -221,7 +247,8 @@ def inexact_flops(_: Study, summary: Summary) -> Finding | None:
     lacks = "the lengths of the sequences" if calls[0].shape.is_varlen else "how many scores the mask skips"
     return _note(
         "inexact-flops",
-        f"TFLOP/s is a range, as the trace does not hold {lacks}. `traceattn record` stores varlen lengths and FlexAttention's sparsity.",
+        f"TFLOP/s is a range, as the trace does not hold {lacks}. `traceattn record` stores varlen lengths and "
+        "FlexAttention's sparsity.",
         calls,
     )
 

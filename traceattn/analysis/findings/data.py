@@ -17,7 +17,10 @@ def _finding(code: str, kind: str, text: str, table: str | None = None) -> Findi
 def truncated(study: Study, _: Summary) -> Finding | None:
     if not study.timeline.trace.truncated:
         return None
-    text = "The file is cut off, so events are missing and the times are lower bounds. Copy it again, or let the profiler finish writing."
+    text = (
+        "The file is cut off, so events are missing and the times are lower bounds. Copy it again, or let the "
+        "profiler finish writing."
+    )
     return _finding("truncated", "doubt", text)
 
 
@@ -27,12 +30,17 @@ def no_device_events(study: Study, _: Summary) -> Finding | None:
         return None
     if timeline.mode == "lost":
         text = (
-            f"The host made {counted(len(timeline.lost_launches), 'kernel launch', 'kernel launches')}, but the trace has no device events, "
-            "so device time is unknown. CUPTI probably failed to start: check that no other profiler is attached and that it matches the driver."
+            f"The host made {counted(len(timeline.lost_launches), 'kernel launch', 'kernel launches')}, but the "
+            "trace has no device events, "
+            "so device time is unknown. CUPTI probably failed to start: check that no other profiler is attached "
+            "and that it matches the driver."
         )
         return _finding("no-device-events", "doubt", text)
     if unknown := timeline.trace.unknown_categories:
-        why = f"Its events of kind {', '.join(unknown[:3])} are not understood; with such an accelerator, op time is only the host's part."
+        why = (
+            f"Its events of kind {', '.join(unknown[:3])} are not understood; with such an accelerator, op time is "
+            "only the host's part."
+        )
     elif timeline.events.named(timeline.ops.row, "_for_mps$|_mps_|^aten::mps_").any():
         why = "The profiler does not see an Apple GPU, so op time is only the host's part."
     else:
@@ -54,7 +62,8 @@ def kernels_missing(study: Study, _: Summary) -> Finding | None:
             "None of the device work has its launch in the trace, so it cannot be attributed. Record again.",
         )
     text = (
-        f"{counted(lost, 'launch has', 'launches have')} no kernel in the trace ({percent(lost / (lost + len(timeline.work)))}), so device time is a lower bound "
+        f"{counted(lost, 'launch has', 'launches have')} no kernel in the trace "
+        f"({percent(lost / (lost + len(timeline.work)))}), so device time is a lower bound "
         "and the idle time near them is unexplained. Record fewer steps, and synchronize before the profiler stops."
     )
     return _finding("kernels-missing", "doubt" if study.is_incomplete else "note", text)
@@ -66,7 +75,8 @@ def no_launches(study: Study, _: Summary) -> Finding | None:
     return _finding(
         "no-launches",
         "doubt",
-        "The trace has kernels but no launch calls, so idle time has no cause and nothing can be predicted. Record with the default activities.",
+        "The trace has kernels but no launch calls, so idle time has no cause and nothing can be predicted. Record "
+        "with the default activities.",
     )
 
 
@@ -78,7 +88,10 @@ def repaired(study: Study, _: Summary) -> Finding | None:
 def unreadable_events(study: Study, _: Summary) -> Finding | None:
     if not (count := study.timeline.trace.unreadable_events):
         return None
-    text = f"{counted(count, 'event')} could not be read and may have been kernels or ops. Copy the file again, or record anew."
+    text = (
+        f"{counted(count, 'event')} could not be read and may have been kernels or ops. Copy the file again, or "
+        "record anew."
+    )
     return _finding("unreadable-events", "doubt" if study.is_incomplete else "note", text)
 
 
@@ -87,7 +100,10 @@ def uncounted_work(study: Study, _: Summary) -> Finding | None:
     if not len(rows):
         return None
     total_ms = float((events.end_ns[rows] - events.start_ns[rows]).sum()) / 1e6
-    text = f"Left out of every figure: {counted(len(rows), 'kernel or copy', 'kernels and copies')} ({ms(total_ms)} in all) launched before or outside the recorded steps."
+    text = (
+        f"Left out of every figure: {counted(len(rows), 'kernel or copy', 'kernels and copies')} ({ms(total_ms)} in "
+        "all) launched before or outside the recorded steps."
+    )
     return _finding("uncounted-work", "note", text)
 
 
@@ -113,7 +129,10 @@ def uneven_steps(study: Study, summary: Summary) -> Finding | None:
     shortest_ms, longest_ms = min(summary.step_ms.traced_samples), max(summary.step_ms.traced_samples)
     if longest_ms <= UNEVEN_STEPS_RATIO * shortest_ms:
         return None
-    text = f"The traced steps run from {ms(shortest_ms)} to {ms(longest_ms)}, so their mean may describe none of them. Warm up for longer, or record more steps."
+    text = (
+        f"The traced steps run from {ms(shortest_ms)} to {ms(longest_ms)}, so their mean may describe none of them. "
+        "Warm up for longer, or record more steps."
+    )
     return _finding("uneven-steps", "note", text, "steps")
 
 
@@ -122,11 +141,20 @@ def no_shapes(study: Study, summary: Summary) -> Finding | None:
     if not summary.attention.calls or any(call.shape.is_known for call in summary.attention.calls):
         return None
     if summary.launches and summary.launches.graph_launches and timeline.trace.header.options.count("record_shapes"):
-        why = "Kernels replayed from a CUDA graph have no shapes, so TFLOP/s is unavailable. Record one run without graphs."
+        why = (
+            "Kernels replayed from a CUDA graph have no shapes, so TFLOP/s is unavailable. Record one run without "
+            "graphs."
+        )
     elif any(timeline.events.inputs_of(row).dims for row in timeline.ops.row[:200].tolist()):
-        why = "The attention calls' shapes cannot be read from their ops, so TFLOP/s is unavailable. Time the shape with `traceattn bench`."
+        why = (
+            "The attention calls' shapes cannot be read from their ops, so TFLOP/s is unavailable. Time the shape "
+            "with `traceattn bench`."
+        )
     else:
-        why = "Shapes were not recorded, so TFLOP/s is unavailable. Record with record_shapes=True and ProfilerActivity.CPU."
+        why = (
+            "Shapes were not recorded, so TFLOP/s is unavailable. Record with record_shapes=True and "
+            "ProfilerActivity.CPU."
+        )
     return _finding("no-shapes", "note", why)
 
 
@@ -135,7 +163,8 @@ def no_true_step(study: Study, summary: Summary) -> Finding | None:
     if study.true_ms is not None or low_ms is None or low_ms > (1 - OVERHEAD_SHARE) * study.traced_ms:
         return None
     text = (
-        f"The profiler slows the host, so the real step is between {ms(low_ms)} and {ms(study.traced_ms)}, and much of the waiting below may not be real. "
+        f"The profiler slows the host, so the real step is between {ms(low_ms)} and {ms(study.traced_ms)}, and much "
+        "of the waiting below may not be real. "
         "To settle it, time the step without the profiler and pass --step-ms, or use `traceattn record`."
     )
     return _finding("no-true-step", "doubt" if summary.bound == "unknown" else "note", text)
@@ -146,7 +175,10 @@ def profiler_overhead(study: Study, summary: Summary) -> Finding | None:
     if not study.true_ms or not overhead_ms or overhead_ms < OVERHEAD_SHARE * study.true_ms:
         return None
     waiting_ms = max(study.traced_ms - study.busy_ms, overhead_ms)
-    text = f"The profiler made the step {times(study.traced_ms / study.true_ms)} as long: {ms(overhead_ms)} of the trace's {ms(waiting_ms)} of waiting are not there without it."
+    text = (
+        f"The profiler made the step {times(study.traced_ms / study.true_ms)} as long: {ms(overhead_ms)} of the "
+        f"trace's {ms(waiting_ms)} of waiting are not there without it."
+    )
     return _finding("profiler-overhead", "note", text, "waits")
 
 
@@ -172,9 +204,15 @@ def doubtful_baseline(study: Study, _: Summary) -> Finding | None:
     if not recording or not study.true_samples_ms or not (recording.tainted or recording.unsettled):
         return None
     if recording.unsettled:
-        text = "The steps had not settled when they were timed (compilation, or a loader's stock of batches running down). Skip more steps."
+        text = (
+            "The steps had not settled when they were timed (compilation, or a loader's stock of batches running "
+            "down). Skip more steps."
+        )
         return _finding("unsettled-baseline", "doubt", text)
-    text = "A profiler had already run in this process, which leaves the host 15 to 30% slower, so the true step may be too long. Record in a fresh process."
+    text = (
+        "A profiler had already run in this process, which leaves the host 15 to 30% slower, so the true step may "
+        "be too long. Record in a fresh process."
+    )
     return _finding("tainted-baseline", "note" if study.bound == "device" else "doubt", text)
 
 

@@ -46,7 +46,10 @@ def host_sync(study: Study, summary: Summary) -> Finding | None:
         if "GradScaler" in worst.name
         else "Keep values on the GPU, and read them less often."
     )
-    text = f"The host waits for the GPU {'once' if number(count) == '1' else counted(count, 'time')} per step, {which}, and the GPU then idles for {ms(_part_ms(summary, 'wait_sync'))}. {remedy}"
+    text = (
+        f"The host waits for the GPU {'once' if number(count) == '1' else counted(count, 'time')} per step, {which}, "
+        f"and the GPU then idles for {ms(_part_ms(summary, 'wait_sync'))}. {remedy}"
+    )
     return advise(
         study, "host-sync", text, scenario="no-sync", change="No syncs", table="waits", where={"cause": ("wait_sync",)}
     )
@@ -55,7 +58,10 @@ def host_sync(study: Study, summary: Summary) -> Finding | None:
 def data_wait(study: Study, summary: Summary) -> Finding | None:
     if not _is_notable(summary, wait_ms := _part_ms(summary, "wait_data")):
         return None
-    text = f"The step waits {ms(wait_ms)} for data. Give the DataLoader more workers and pin_memory=True, and copy with non_blocking=True."
+    text = (
+        f"The step waits {ms(wait_ms)} for data. Give the DataLoader more workers and pin_memory=True, and copy with "
+        "non_blocking=True."
+    )
     return advise(
         study,
         "data-wait",
@@ -76,13 +82,17 @@ def launch_overhead(study: Study, summary: Summary) -> Finding | None:
     stalled_ns = np.minimum(study.host.stalls.overlap(idle.start_ns, idle.end_ns), idle.cause_ns[HOST])
     stalled_ms = study.timeline.per_step_ms(stalled_ns.sum())
     if stalled_ms > wait_ms / 2:
-        text = f"The GPU waits {ms(wait_ms)} for the host, mostly in long stretches with no torch op: Python, I/O or a sleep. Record with stacks to see where."
+        text = (
+            f"The GPU waits {ms(wait_ms)} for the host, mostly in long stretches with no torch op: Python, I/O or a "
+            "sleep. Record with stacks to see where."
+        )
         return advise(
             study, "host-stall", text, scenario="wait_host=inf", change="No such wait", table="waits", where=where
         )
     phase = max(summary.host_wait_by_phase_ms, key=summary.host_wait_by_phase_ms.__getitem__)
     text = (
-        f"{'The' if study.true_ms else 'In the trace the'} GPU waits {ms(wait_ms)} for the host, which issues {counted(launches.count, 'launch', 'launches')} per step; most of the wait is in {phase}. "
+        f"{'The' if study.true_ms else 'In the trace the'} GPU waits {ms(wait_ms)} for the host, which issues "
+        f"{counted(launches.count, 'launch', 'launches')} per step; most of the wait is in {phase}. "
         "Use a larger batch, torch.compile or CUDA graphs."
     )
     return advise(
@@ -93,7 +103,10 @@ def launch_overhead(study: Study, summary: Summary) -> Finding | None:
 def compile_wait(study: Study, summary: Summary) -> Finding | None:
     if not _is_notable(summary, wait_ms := _part_ms(summary, "wait_compile")):
         return None
-    text = f"The step waits {ms(wait_ms)} for compile guards, compilation or kernels' first calls. Warm up for longer, and look for recompilation with TORCH_LOGS=recompiles."
+    text = (
+        f"The step waits {ms(wait_ms)} for compile guards, compilation or kernels' first calls. Warm up for longer, "
+        "and look for recompilation with TORCH_LOGS=recompiles."
+    )
     return advise(
         study,
         "compile-wait",
@@ -108,7 +121,10 @@ def compile_wait(study: Study, summary: Summary) -> Finding | None:
 def allocator_stall(study: Study, summary: Summary) -> Finding | None:
     if not _is_notable(summary, wait_ms := _part_ms(summary, "wait_allocator")):
         return None
-    text = f"The step waits {ms(wait_ms)} for cudaMalloc and cudaFree. After warm-up that means changing shapes, empty_cache() or memory running short."
+    text = (
+        f"The step waits {ms(wait_ms)} for cudaMalloc and cudaFree. After warm-up that means changing shapes, "
+        "empty_cache() or memory running short."
+    )
     return advise(
         study,
         "allocator-stall",
@@ -143,7 +159,10 @@ def large_category(study: Study, summary: Summary) -> Finding | None:
     if not _is_notable(summary, part_ms, LARGE_CATEGORY_SHARE) or study.is_incomplete:
         return None
     leaders = ", ".join(list(dict.fromkeys(op.op for op in summary.ops if op.category == part))[:3])
-    text = f"{label(part).capitalize()} work takes {ms(part_ms)}, {percent(part_ms / summary.best_step_ms)} of the step, led by {leaders}. {_CATEGORY_REMEDIES[part]}"
+    text = (
+        f"{label(part).capitalize()} work takes {ms(part_ms)}, {percent(part_ms / summary.best_step_ms)} of the "
+        f"step, led by {leaders}. {_CATEGORY_REMEDIES[part]}"
+    )
     return advise(
         study,
         "large-category",
