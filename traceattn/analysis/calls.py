@@ -39,7 +39,7 @@ def _or_nan(values: np.ndarray, known: np.ndarray) -> Floats:
     return np.where(known, values, np.nan)
 
 
-def _known(value: float) -> float | None:
+def _known(value: float | np.floating) -> float | None:
     return None if np.isnan(value) else float(value)
 
 

@@ -67,6 +67,7 @@ class Host:
         self.calls = self._on_driving_lanes(timeline.calls)
         overhead = timeline.places.spans(np.flatnonzero(events.kind == Kind.OVERHEAD))
         self.blocks = self._find_blocks(overhead.named("Command Buffer Full").intervals())
+        self.unseen_waits = self._unseen_waits()
         quiet = self._quiet_stretches()
         self.stalls = _longer_than(quiet, STALL_NS)
         self.profiler_stalls = overhead.named("Buffer (Request|Flush)|Instrumentation").intervals()
@@ -136,6 +137,13 @@ class Host:
         order = np.argsort(start_ns, kind="stable")
         return Blocks(row[order], target[order], start_ns[order], free_ns[order], is_sync[order], is_upload[order])
 
+    def _unseen_waits(self) -> Intervals:
+        """Where a sync went on long after all traced work had ended, so that it waited for work that is not shown."""
+        blocks, events = self.blocks, self._timeline.events
+        is_wait = events.named(blocks.row, "Synchronize")
+        since_ns = np.where(blocks.target >= 0, blocks.free_ns, blocks.start_ns)
+        return _longer_than(Intervals.union(since_ns[is_wait], events.end_ns[blocks.row[is_wait]]), STALL_NS)
+
     def _last_finished(self, calls: Ints) -> Ints:
         """Of the work launched before each call, that which finished last before the call returned."""
         events, work = self._timeline.events, self._timeline.work
@@ -144,7 +152,7 @@ class Host:
         return np.where(pick(work.launch_ns, finished) < events.start_ns[calls], finished, -1)
 
     def sync_points(self) -> tuple[Ints, list[str], Ints]:
-        """The blocks that a user would count as one sync each, what to call them, and the rows of their Python frames."""
+        """The blocks that a user would count as one sync each, their names, and the rows of their Python frames."""
         timeline, events, blocks = self._timeline, self._timeline.events, self.blocks
         index = np.flatnonzero(blocks.is_sync)
         places = timeline.places.on_lane_of(
@@ -165,6 +173,11 @@ class Host:
         )
         frames = timeline.frames.take(events.map_names(timeline.frames.row, _USER_FRAME.match, bool))
         return index, [_sync_name(*names) for names in evidence], frames.row_at(places)
+
+
+def is_held_up(handed_over_ns: Ints, start_ns: Ints, idle_before_ns: Ints) -> Mask:
+    """Whether work that was launched onto an idle device still lay there for most of the idle time, and for long."""
+    return start_ns - np.maximum(STALL_NS, idle_before_ns // 2) > handed_over_ns
 
 
 def _sync_name(call: str | None, op: str | None, last_work: str | None, *recent_ops: str | None) -> str:

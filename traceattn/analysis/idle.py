@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from traceattn.analysis.host import Host
+from traceattn.analysis.host import Host, is_held_up
 from traceattn.kineto.events import Ints, Mask
 from traceattn.timeline.intervals import Intervals, pick, share_out
 from traceattn.timeline.model import Timeline
@@ -55,8 +55,8 @@ def blame_idle(timeline: Timeline, host: Host) -> Idle:
     busy_otherwise = Intervals.union(events.start_ns[uncounted], events.end_ns[uncounted]).overlap(start_ns, end_ns)
     queued = _was_queued(timeline, host, next_work, since_ns, length_ns)
     late = np.flatnonzero(~queued)
-    claims = [host.loading | host.staging, host.communicating, host.compiling, host.allocating]
-    cause_ns[np.ix_(np.array([DATA, COMMUNICATION, COMPILE, ALLOCATOR]), late)] = share_out(
+    claims = [host.loading | host.staging, host.communicating, host.compiling, host.allocating, host.unseen_waits]
+    cause_ns[np.ix_(np.array([DATA, COMMUNICATION, COMPILE, ALLOCATOR, UNKNOWN]), late)] = share_out(
         claims, since_ns[late], until_ns[late]
     )
     cause_ns[HOST, late] = length_ns[late] - cause_ns[:, late].sum(axis=0)
@@ -94,7 +94,8 @@ def _was_queued(timeline: Timeline, host: Host, next_work: Ints, since_ns: Ints,
     work = timeline.work
     if timeline.mode == "cpu":
         return np.zeros(len(next_work), bool)
-    handed_over = pick(timeline.events.end_ns[work.launch], next_work, np.iinfo(np.int64).max) <= since_ns
+    handed_ns = pick(timeline.events.end_ns[work.launch], next_work, np.iinfo(np.int64).max)
+    handed_over = (handed_ns <= since_ns) | is_held_up(handed_ns, since_ns + length_ns, length_ns)
     # A graph's launch, and a blocking copy, return only after their work has begun.
     begun = pick(work.launch_ns, next_work, np.iinfo(np.int64).max) <= since_ns
     return handed_over | (begun & (~pick(host.first_of_launch, next_work, True) | (length_ns <= NORMAL_GAP_NS)))

@@ -110,7 +110,7 @@ class Predictor:
         scenario, before_ms, gains_ms = UNCHANGED, self._unchanged_ms(pace), {}
         for cause in _REMOVALS:
             if cause == "wait_sync":
-                scenario = replace(scenario, switches=frozenset({"no-sync", "keep-copies"}))
+                scenario = replace(scenario, switches=frozenset({"no-sync"}), keeps_downloads=True)
             else:
                 scenario = replace(scenario, speedups=scenario.speedups | {cause: math.inf})
             after_ms = self._replay.step_ms(scenario, pace)

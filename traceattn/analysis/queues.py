@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from traceattn.analysis.host import Host
+from traceattn.analysis.host import Host, is_held_up
 from traceattn.kineto.events import Ints
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.model import Timeline
@@ -47,6 +47,7 @@ def infer_queues(timeline: Timeline, host: Host) -> Queues:
         events.end_ns[work.launch] + usual_latency_ns > ready_ns
     )
     late = onto_idle | (host.first_of_launch & just_in_time)
+    late &= ~is_held_up(events.end_ns[work.launch], start_ns, gap_ns)
     usual_gap_ns = int(np.median(gap_ns[~late])) if (~late).any() else FALLBACK_GAP_NS
     return Queues(
         stream,

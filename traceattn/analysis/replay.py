@@ -103,7 +103,7 @@ class Replay:
 
     def host_ms(self, *parts: str) -> float:
         """Per traced step."""
-        return sum(self._elapsed_ns[HOST_PARTS.index(part), -1] for part in parts) / self.steps / 1e6
+        return sum(float(self._elapsed_ns[HOST_PARTS.index(part), -1]) for part in parts) / self.steps / 1e6
 
     @property
     def syncs_with_device(self) -> bool:
@@ -187,7 +187,7 @@ class Replay:
             duration_ns[self._is_unfused] *= scenario.remaining("fused")
             duration_ns *= self._layout_copy_share
             gap_ns[self._is_unfused & ~self._is_main] = 0
-        if "no-sync" in scenario.switches and "keep-copies" not in scenario.switches:
+        if "no-sync" in scenario.switches and not scenario.keeps_downloads:
             duration_ns[self._is_download] = gap_ns[self._is_download] = 0
         return duration_ns, gap_ns, latency_ns
 

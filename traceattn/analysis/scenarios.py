@@ -18,6 +18,7 @@ class Scenario:
 
     speedups: dict[str, float] = field(default_factory=dict)
     switches: frozenset[str] = frozenset()
+    keeps_downloads: bool = False  # `no-sync` then removes only the waiting, and not the copies waited for
 
     def remaining(self, part: str) -> float:
         """The share of a part's time that is left."""

@@ -87,7 +87,7 @@ def _verdict(study: Study, attention: AttentionSummary) -> str:
         return f"Attention is {percent(attention.share_of_device)} of the work that this incomplete trace still holds."
     waits_for = _WAITING_FOR.get(study.bound)
     if not attention.calls:
-        return "No attention ran in this trace." + (f" The GPU mostly waits for {waits_for}." if waits_for else "")
+        return "This trace shows no attention." + (f" The GPU mostly waits for {waits_for}." if waits_for else "")
     at_least = "at least " if study.unresolved.any() else ""
     if study.timeline.mode == "cpu":
         opening = f"Attention is {at_least}{percent(attention.share_of_device)} of the op time on the CPU."

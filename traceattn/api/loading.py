@@ -47,7 +47,7 @@ def load(
         peak_tflops: The device's dense peak, if it is not known.
         attention_kernels: Regular expressions for further kernels that are attention.
         attention_ranges: Names of `record_function` ranges that are attention.
-        executor: Analyses the ranks of a job: anything with `submit`, such as a Dask `Client`. Local processes by default.
+        executor: Analyses a job's ranks: anything with `submit`, such as a Dask `Client`. By default local processes.
 
     Raises:
         TraceError: The input is unusable. The message names the cause and the remedy.

@@ -51,7 +51,8 @@ def _identifier(text: str) -> str:
 
 
 def _span(category: str, name: str, lane: str, start_ns: int, end_ns: int, args: str = "") -> str:
-    return f'{{"ph":"X","cat":"{category}","name":{name},{lane},"ts":{_microseconds(start_ns)},"dur":{_microseconds(end_ns - start_ns)},"args":{{{args}}}}}'
+    times = f'"ts":{_microseconds(start_ns)},"dur":{_microseconds(end_ns - start_ns)}'
+    return f'{{"ph":"X","cat":"{category}","name":{name},{lane},{times},"args":{{{args}}}}}'
 
 
 def _top_level(trace: Trace) -> dict[str, Any]:
@@ -97,7 +98,8 @@ def _events(trace: Trace, marks: Sequence[Mark]) -> Iterator[str]:
         yield _span(_CATEGORIES[kind], names[name], lanes[lane], start_ns, end_ns, ",".join(args))
         if correlation in launched:  # Perfetto draws an arrow from launch to kernel
             phase = '"s"' if kind == Kind.RUNTIME else '"f","bp":"e"'
-            yield f'{{"ph":{phase},"id":{correlation},"cat":"ac2g","name":"ac2g",{lanes[lane]},"ts":{_microseconds(start_ns)}}}'
+            where = f'{lanes[lane]},"ts":{_microseconds(start_ns)}'
+            yield f'{{"ph":{phase},"id":{correlation},"cat":"ac2g","name":"ac2g",{where}}}'
 
     tracks = {
         mark.lane: f'"pid":{_identifier(events.lanes[mark.lane][0])},"tid":{ATTENTION_TRACK}'

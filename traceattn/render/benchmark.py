@@ -74,14 +74,21 @@ def _timings(rows: list[BenchRow], on_cpu: bool) -> Table:
         ["backend", "phase", "time" if on_cpu else "device", "spread", "host", "TFLOP/s", "model", "of peak", "memory"],
         [
             [
-                row.backend + " (wrong)" * (row.correct is False), row.phase, number_cell(row.device_ms, _microseconds),
-                number_cell(row.spread_ms / (row.device_ms or 1), percent), number_cell(row.host_ms, _microseconds),
-                number_cell(row.tflops, figure), number_cell(row.model_tflops, figure), number_cell(row.share_of_peak, percent),
-                number_cell(row.peak_memory_mb, lambda size_mb: f"{figure(size_mb)} MB") if row.phase == "forward" else "",
+                row.backend + " (wrong)" * (row.correct is False),
+                row.phase,
+                number_cell(row.device_ms, _microseconds),
+                number_cell(row.spread_ms / (row.device_ms or 1), percent),
+                number_cell(row.host_ms, _microseconds),
+                number_cell(row.tflops, figure),
+                number_cell(row.model_tflops, figure),
+                number_cell(row.share_of_peak, percent),
+                number_cell(row.peak_memory_mb, lambda size_mb: f"{figure(size_mb)} MB")
+                if row.phase == "forward"
+                else "",
             ]
             for row in rows
         ],
-    )  # fmt: skip
+    )
 
 
 def _predictions(result: BenchSummary) -> Table:

@@ -45,7 +45,9 @@ def comparison_document(result: ComparisonSummary) -> Document:
 
 def _steps(run: Run) -> str:
     spread = "" if run.spread_ms is None else f" ± {figure(run.spread_ms)}"
-    return f"{figure(run.step_ms)}{spread} ms" + (f" over {counted(run.steps, 'step')}" if run.steps else ", as given")
+    return f"{ms(run.step_ms).removesuffix(' ms')}{spread} ms" + (
+        f" over {counted(run.steps, 'step')}" if run.steps else ", as given"
+    )
 
 
 def _speedups(result: ComparisonSummary) -> Table:
@@ -57,7 +59,7 @@ def _speedups(result: ComparisonSummary) -> Table:
 
 
 def waterfall_parts(result: ComparisonSummary) -> list[tuple[str, float, float]]:
-    """Each part that changed, with its time in the two runs. The small changes are summed, so that they still add up."""
+    """Each part that changed, with its time in the two runs. Small changes are summed, so that all still add up."""
     least_ms = LEAST_SHARE * max(result.base.step_ms, result.new.step_ms)
     large = [part for part, change_ms in result.change_ms.items() if part == "attention" or abs(change_ms) > least_ms]
     rest = (

@@ -76,13 +76,22 @@ def timeline_figure(lanes: Sequence[Bars], step: int) -> go.Figure:
     first_of_part = {bars.part: bars for bars in reversed(lanes)}
     traces = [
         go.Bar(
-            y=[bars.lane] * len(bars.names), base=bars.start_ms, x=bars.duration_ms, orientation="h", name=label(bars.part),
-            legendgroup=bars.part, showlegend=first_of_part[bars.part] is bars, marker={"color": COLOURS[bars.part], "line_width": 0},
-            customdata=[f"{_plain(name)} {ms(duration_ms)}" for name, duration_ms in zip(bars.names, bars.duration_ms, strict=True)],
+            y=[bars.lane] * len(bars.names),
+            base=bars.start_ms,
+            x=bars.duration_ms,
+            orientation="h",
+            name=label(bars.part),
+            legendgroup=bars.part,
+            showlegend=first_of_part[bars.part] is bars,
+            marker={"color": COLOURS[bars.part], "line_width": 0},
+            customdata=[
+                f"{_plain(name)} {ms(duration_ms)}"
+                for name, duration_ms in zip(bars.names, bars.duration_ms, strict=True)
+            ],
             hovertemplate="%{customdata}",
         )
         for bars in lanes
-    ]  # fmt: skip
+    ]
     return _figure(
         f"Step {step}, as traced",
         traces,
@@ -168,11 +177,18 @@ def waterfall_figure(result: ComparisonSummary) -> go.Figure:
     parts = waterfall_parts(result)
     changes_ms = [new_ms - base_ms for _, base_ms, new_ms in parts]
     waterfall = go.Waterfall(
-        x=["base", *(_plain(name) for name, _, _ in parts), "new"], y=[result.base.step_ms, *changes_ms, 0],
-        measure=["absolute", *["relative"] * len(parts), "total"], hoverinfo="x+text", textposition="outside", cliponaxis=False,
-        text=[ms(result.base.step_ms), *map(signed_ms, changes_ms), ms(result.new.step_ms)], connector_line_color=_GRID,
-        increasing_marker_color="#d1495b", decreasing_marker_color=COLOURS["optimizer"], totals_marker_color=COLOURS["matmul"],
-    )  # fmt: skip
+        x=["base", *(_plain(name) for name, _, _ in parts), "new"],
+        y=[result.base.step_ms, *changes_ms, 0],
+        measure=["absolute", *["relative"] * len(parts), "total"],
+        hoverinfo="x+text",
+        textposition="outside",
+        cliponaxis=False,
+        text=[ms(result.base.step_ms), *map(signed_ms, changes_ms), ms(result.new.step_ms)],
+        connector_line_color=_GRID,
+        increasing_marker_color="#d1495b",
+        decreasing_marker_color=COLOURS["optimizer"],
+        totals_marker_color=COLOURS["matmul"],
+    )
     return _figure(
         "From the base step to the new one", [waterfall], "", f"ms per {_plain(result.basis)} step", height=380
     )

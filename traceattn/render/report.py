@@ -137,10 +137,17 @@ def _rate(call: Call) -> Cell:
 
 def _attention(calls: Sequence[Call], total: int) -> list[Block]:
     rows: list[list[Cell | str]] = [
-        [call.backend, call.shape.describe(), _phase(call), number_cell(call.count, number), number_cell(call.device_ms, ms), _rate(call),
-         number_cell(call.share_of_bandwidth or call.share_of_peak, percent)]
+        [
+            call.backend,
+            call.shape.describe(),
+            _phase(call),
+            number_cell(call.count, number),
+            number_cell(call.device_ms, ms),
+            _rate(call),
+            number_cell(call.share_of_bandwidth or call.share_of_peak, percent),
+        ]
         for call in calls
-    ]  # fmt: skip
+    ]
     kernels = {short_name(call.kernel): call.kernel for call in calls if call.kernel and call.fused}
     evidence = ", ".join(dict.fromkeys(_EVIDENCE.get(call.evidence, call.evidence) for call in calls))
     more = f" The longest {len(calls)} of {total} rows." * (total > len(calls))

@@ -8,6 +8,7 @@ OVERHEAD_SHARE = 0.1  # of the true step
 MISMATCH_SHARE = 0.15  # true and traced steps are different runs, and differ this much unremarked
 UNEVEN_STEPS_RATIO = 2.0
 NOTABLE_SKEW_NS = 5_000
+UNEXPLAINED_SHARE = 0.2  # of the traced step
 
 
 def _finding(code: str, kind: str, text: str, table: str | None = None) -> Finding:
@@ -78,6 +79,18 @@ def no_launches(study: Study, _: Summary) -> Finding | None:
         "The trace has kernels but no launch calls, so idle time has no cause and nothing can be predicted. Record "
         "with the default activities.",
     )
+
+
+def unexplained_idle(study: Study, summary: Summary) -> Finding | None:
+    unknown_ms = summary.budget_ms["unknown"]
+    if study.is_incomplete or not study.timeline.has_launches or unknown_ms < UNEXPLAINED_SHARE * study.traced_ms:
+        return None
+    text = (
+        f"For {ms(unknown_ms)} per traced step ({percent(unknown_ms / (study.traced_ms or 1))}) the GPU shows nothing, "
+        "though work was queued or the host was waiting for it. It may have run kernels that the trace lacks, another "
+        "process's or a graph's, so shares and gains may be off. Synchronize before recording, and try without graphs."
+    )
+    return Finding(code="unexplained-idle", kind="doubt", text=text, table="waits", where={"cause": ("unknown",)})
 
 
 def repaired(study: Study, _: Summary) -> Finding | None:
@@ -228,6 +241,7 @@ def clock_skew(study: Study, _: Summary) -> Finding | None:
 
 
 RULES = (
-    truncated, no_device_events, kernels_missing, no_launches, unreadable_events, step_mismatch, doubtful_baseline,
-    no_true_step, profiler_overhead, no_shapes, repaired, uncounted_work, inferred_steps, uneven_steps, clock_skew,
+    truncated, no_device_events, kernels_missing, no_launches, unreadable_events, unexplained_idle, step_mismatch,
+    doubtful_baseline, no_true_step, profiler_overhead, no_shapes, repaired, uncounted_work, inferred_steps,
+    uneven_steps, clock_skew,
 )  # fmt: skip
