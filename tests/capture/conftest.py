@@ -7,11 +7,6 @@ import pytest
 import zstandard
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
-
-
 class Trace:
     """A trace read with the standard library, so that these tests do not rest on our own reader."""
 

@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from traceattn.analysis.results import SCHEMA, Call, Finding, Prediction, Summary
 from traceattn.analysis.study import Study
-from traceattn.analysis.wording import figure, ms, percent, times
+from traceattn.analysis.wording import duration, figure, ms, percent, times
 from traceattn.attention.flops import count_flops
 from traceattn.attention.peaks import Peak, peak_of
 from traceattn.attention.shape import Shape
@@ -246,8 +246,8 @@ def _findings(rows: Sequence[BenchRow]) -> list[Finding]:
         )
     if slow := list(dict.fromkeys(row.backend for row in rows if (row.host_ms or 0) > row.device_ms)):
         text = (
-            f"A call of {', '.join(slow)} takes the host longer than the device, so a timer around a loop of them "
-            "measures the host."
+            f"With {', '.join(slow)}, a call takes the host longer than the device, so a timer around a loop of "
+            "calls measures the host."
         )
         findings.append(Finding(code="launch-overhead", text=text, kind="note"))
     if swapped := next(
@@ -288,18 +288,23 @@ def _verdict(rows: Sequence[BenchRow]) -> str:
     ranked = sorted(
         (sum(row.device_ms for row in own), backend) for backend, own in by_backend.items() if len(own) == len(phases)
     )
-    named = [entry for entry in ranked if entry[1] != "sdpa-default"] or ranked
-    (best_ms, best), *others = named
+    # The default choice is usually one of the others under a second name.
+    kernels = {backend: {row.kernel for row in own} for backend, own in by_backend.items()}
+    is_double = list(kernels.values()).count(kernels.get("sdpa-default", set())) > 1
+    (best_ms, best), *others = [entry for entry in ranked if not (is_double and entry[1] == "sdpa-default")] or ranked
     what = "forward and backward" if len(phases) == 2 else "forward"
     rate = sum((row.tflops or 0) * row.device_ms for row in by_backend[best]) / (best_ms or 1)
-    verdict = (
-        f"At {last[0].shape}, {best} {'is fastest' if others else 'takes'}{':' * bool(others)} {ms(best_ms)} {what}, "
-        f"{figure(rate)} TFLOP/s"
-    )
+    verdict = f"At {last[0].shape}, {best} {'is fastest:' if others else 'takes'} {duration(best_ms)} {what}"
+    verdict += f", {figure(rate)} TFLOP/s"
     if not others:
         return verdict + "."
     next_ms, runner_up = others[0]
     level = next_ms <= best_ms * (1 + LEVEL_SHARE)
-    return (
-        f"{verdict}; {runner_up} {'is level with it' if level else f'takes {times(next_ms / (best_ms or 1))} as long'}."
-    )
+    verdict += f"; {runner_up} {'is level with it' if level else f'takes {times(next_ms / (best_ms or 1))} as long'}."
+    best_host_ms, next_host_ms = (sum(row.host_ms or 0 for row in by_backend[name]) for name in (best, runner_up))
+    if best_host_ms > best_ms or next_host_ms > next_ms:
+        verdict += (
+            f" But the host takes {duration(best_host_ms)} and {duration(next_host_ms)} to issue them, and that is "
+            "what a timer would measure."
+        )
+    return verdict

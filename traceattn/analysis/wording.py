@@ -27,6 +27,10 @@ def ms(value_ms: float) -> str:
     return f"{value_ms:,.1f} ms" if 99.95 <= abs(value_ms) < 1000 else f"{figure(value_ms)} ms"
 
 
+def duration(value_ms: float) -> str:
+    return f"{figure(value_ms * 1e3)} µs" if value_ms < 0.9995 else ms(value_ms)
+
+
 def signed_ms(value_ms: float) -> str:
     return ("+" if value_ms > 0 else "") + ms(value_ms)
 

@@ -1,6 +1,7 @@
 """Reading one trace file."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from itertools import chain, pairwise
@@ -19,6 +20,8 @@ from traceattn.kineto.scanner import BOUNDARY, Scan, Scanner
 from traceattn.kineto.source import CHUNK_BYTES, Progress, Source
 
 PART_BYTES = 24 << 20  # less than this is not worth another process
+CYCLE_ID_BITS = 36
+LEAST_OPS_OF_A_PROCESS = 10
 
 _EVENTS_START = re.compile(rb'\A\s*\[(?=[\s,]*(\{|\]))|"traceEvents"\s*:\s*\[')
 _NOT_WORK = {"trace", "gpu_user_annotation", "user", "cuda_sync", "cuda_event", "xpu_sync", "traceattn", ""}
@@ -141,8 +144,7 @@ def _assemble(head: bytes, parts: list[_Part], *, stream_broke: bool) -> Trace:
         raise TraceError(f"{cause}, so there is nothing to analyse. {EXPORT_ADVICE}")
     if len(events.lanes) > limits.MAX_LANES:
         raise TraceError(f"it has over {limits.MAX_LANES:,} threads and streams, far above any real trace.")
-    op_lanes: list[int] = np.unique(events.lane[events.kind == Kind.OP]).tolist() if unreadable else []
-    if len({events.lanes[lane][0] for lane in op_lanes}) > 1:
+    if unreadable and _processes_with_ops(events) > 1:
         raise TraceError(OVERWRITTEN)
     repaired = sum(part.scan.repaired for part in parts)
     repairs = {
@@ -161,6 +163,14 @@ def _assemble(head: bytes, parts: list[_Part], *, stream_broke: bool) -> Trace:
         unknown_categories=tuple(sorted(category for category in unknown if category.lower() not in _NOT_WORK)),
         rank_of_process={pid: rank for part in parts for pid, rank in part.rank_of_process.items()},
     )
+
+
+def _processes_with_ops(events: Events) -> int:
+    """Not counting those with so few that a damaged id could explain them."""
+    ops: Counter[str] = Counter()
+    for (process, _), count in zip(events.lanes, np.bincount(events.lane[events.kind == Kind.OP]), strict=False):
+        ops[process] += int(count)
+    return sum(count >= LEAST_OPS_OF_A_PROCESS for count in ops.values())
 
 
 def _usable(events: Events) -> tuple[Events, int]:
@@ -182,9 +192,19 @@ def _usable(events: Events) -> tuple[Events, int]:
 def join_cycles(traces: list[Trace]) -> Trace:
     """Several profiling cycles of one process as one trace."""
     first, parts = traces[0], []
-    for trace in traces:
+    for number, trace in enumerate(traces):
         shift_ns, events = trace.header.base_time_ns - first.header.base_time_ns, trace.events
-        parts.append(replace(events, start_ns=events.start_ns + shift_ns, end_ns=events.end_ns + shift_ns))
+        # A process that was restarted under the same id counts from the start again.
+        offset = number << CYCLE_ID_BITS
+        parts.append(
+            replace(
+                events,
+                start_ns=events.start_ns + shift_ns,
+                end_ns=events.end_ns + shift_ns,
+                correlation=events.correlation + offset * (events.correlation > 0),
+                sequence=events.sequence + offset * (events.sequence >= 0),
+            )
+        )
     return replace(
         first,
         events=_usable(concatenate(parts))[0],

@@ -16,14 +16,19 @@ def _samples_ms(summary: Summary, basis: str) -> tuple[float, ...]:
     return summary.step_ms.true_samples if basis == "true" else summary.step_ms.traced_samples
 
 
+def _with_waits_cut(traced_ms: dict[str, float], step_ms: float) -> dict[str, float]:
+    """Without a replay: the work as traced, and as much of the traced waiting as the true step has room for."""
+    work_ms = sum(traced_ms[part] for part in WORK_PARTS)
+    waiting_ms = sum(traced_ms.values()) - work_ms
+    kept = min(max(step_ms - work_ms, 0) / waiting_ms, 1) if waiting_ms > 0 else 1
+    return {part: part_ms * (1 if part in WORK_PARTS else kept) for part, part_ms in traced_ms.items()}
+
+
 def _run(summary: Summary, basis: str) -> Run:
     step_ms, budget_ms = summary.step_ms.traced, summary.budget_ms
     if basis == "true":
         step_ms = summary.best_step_ms
-        # Without a replay there is only the traced split, shrunk to the true step.
-        budget_ms = summary.true_budget_ms or {
-            part: part_ms * step_ms / (summary.step_ms.traced or 1) for part, part_ms in budget_ms.items()
-        }
+        budget_ms = summary.true_budget_ms or _with_waits_cut(budget_ms, step_ms)
     attention = summary.attention
     samples_ms = _samples_ms(summary, basis)
     budget_ms = {part: budget_ms.get(part, 0.0) for part in PARTS}

@@ -40,8 +40,9 @@ def make_groups(problem: Problem, device: torch.device) -> list[Group]:
     generator = torch.Generator(device).manual_seed(0)
 
     def random(batch: int, heads: int, length: int) -> torch.Tensor:
-        shape = (batch, heads, length, problem.head_dim)
-        return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[problem.dtype])
+        # Laid out as a model's projections leave them. From any other layout, flash's backward first makes copies.
+        shape = (batch, length, heads, problem.head_dim)
+        return torch.randn(shape, generator=generator, device=device, dtype=DTYPES[problem.dtype]).transpose(1, 2)
 
     sizes = [(count, length, length) for length, count in Counter(problem.lengths).items()]
     return [

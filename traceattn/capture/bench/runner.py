@@ -145,8 +145,8 @@ class _Row:
                 self.result,
                 relative_error=error if math.isfinite(error) else None,
                 correct=error <= TOLERANCES[self._problem.dtype],
-                backward=time_unprofiled(passes.backward(), repeats, self._on_gpu) if with_grad else None,
                 forward=time_unprofiled(passes.forward, repeats, self._on_gpu),
+                backward=time_unprofiled(passes.backward(), repeats, self._on_gpu) if with_grad else None,
                 peak_memory_bytes=self._peak_memory(passes, with_grad) if self._on_gpu else None,
             )
 

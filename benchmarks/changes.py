@@ -1,14 +1,5 @@
-"""Records a step before and after each of several real changes, to hold predictions against. Needs a GPU.
+"""Real changes to training steps, to hold predictions against."""
 
-    python benchmarks/record_changes.py OUT_DIR [CHANGE ...]
-
-Writes OUT_DIR/<change>/base.json.gz and new.json.gz, and lists them in OUT_DIR/changes.json.
-"""
-
-import argparse
-import json
-import multiprocessing
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -108,34 +99,3 @@ def record(name: str, folder: Path) -> None:
         paths = {variant: folder / name / f"{variant}.json.gz" for variant in steps}
         # The host's speed wanders more than the device's.
         record_steps(steps, paths, Options(timed=60 if CHANGES[name].regime == "host" else 20, overwrite=True))
-
-
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("folder", type=Path, metavar="OUT_DIR")
-    parser.add_argument("names", nargs="*", metavar="CHANGE", help=", ".join(CHANGES))
-    args = parser.parse_args()
-    if unknown := set(args.names) - set(CHANGES):
-        parser.error(f"unknown change: {', '.join(sorted(unknown))}")
-    # A process for each change, since one that has been profiled stays slower. They share only the slow imports.
-    processes = multiprocessing.get_context("forkserver")
-    processes.set_forkserver_preload(["torch", "torch._dynamo"])
-    failures = 0
-    for name in args.names or CHANGES:
-        process = processes.Process(target=record, args=(name, args.folder))
-        process.start()
-        process.join()
-        print(name, "failed" if process.exitcode else "recorded", flush=True)
-        failures += process.exitcode != 0
-    manifest = [
-        {"name": name, "workload": change.workload, "regime": change.regime, "scenario": change.scenario}
-        for name, change in CHANGES.items()
-        if (args.folder / name / "new.json.gz").exists()
-    ]
-    args.folder.mkdir(parents=True, exist_ok=True)
-    (args.folder / "changes.json").write_text(json.dumps(manifest, indent=2) + "\n")
-    return 1 if failures else 0
-
-
-if __name__ == "__main__":
-    sys.exit(main())

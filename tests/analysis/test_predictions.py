@@ -1,0 +1,59 @@
+import pytest
+from paper import simulate
+
+from traceattn import TraceError
+
+DEVICE_BOUND = [("attention", 10, 2000), ("matmul", 10, 8000)]
+
+
+@pytest.mark.parametrize(
+    ("scenario", "step_ms"),
+    [("attention=2", 9), ("attention=inf", 8), ("attention=0.5", 12), ("matmul=2", 6), ("attention=2,matmul=2", 5)],
+)
+def test_a_device_bound_step_gains_what_its_kernels_save(scenario, step_ms):
+    prediction = simulate(DEVICE_BOUND).load(step_ms=10).what_if(scenario)
+    assert prediction.step_ms == pytest.approx(step_ms, rel=0.002)
+    assert prediction.step_low_ms < prediction.step_ms < prediction.step_high_ms
+
+
+def test_a_host_bound_step_gains_from_graphs_and_not_from_kernels():
+    report = simulate([("attention", 195, 20)] * 10).load(step_ms=1)
+    assert report.what_if(attention=2).step_ms == pytest.approx(1, rel=0.002)
+    assert report.what_if("graphs").step_ms == pytest.approx(0.2, rel=0.02)
+    assert "mostly waits for the host" in report.verdict
+
+
+def test_faster_kernels_help_only_until_the_host_is_the_limit():
+    # The host takes 2 ms in the trace, and so about 1 ms without the profiler.
+    report = simulate([("attention", 195, 400)] * 10).load(step_ms=4.01)
+    assert report.what_if(attention=2).step_ms == pytest.approx(2, rel=0.02)
+    ceiling = report.what_if("attention=inf")
+    assert ceiling.step_ms == pytest.approx(1, rel=0.02)
+    assert ceiling.step_low_ms < 0.7
+    assert ceiling.step_high_ms > 1.9
+
+
+def test_without_the_sync_loading_overlaps_the_device():
+    report = simulate([("data", 4000, 0), ("matmul", 10, 6000), ("item", 10, 0)]).load(step_ms=10)
+    assert report.what_if("no-sync").step_ms == pytest.approx(6, rel=0.02)
+    assert report.what_if("no-data-wait").step_ms == pytest.approx(6, rel=0.02)
+
+
+def test_fusing_changes_nothing_that_is_already_fused():
+    assert simulate(DEVICE_BOUND).load(step_ms=10).what_if(fused=4).step_ms == pytest.approx(10)
+
+
+@pytest.mark.parametrize("scenario", ["faster", "attention", "attention=0", "attention=nan", "graphs=2", "wait_sync=2"])
+def test_a_bad_scenario_is_refused(scenario):
+    with pytest.raises(TraceError, match="the scenario"):
+        simulate(DEVICE_BOUND).load(what_if=scenario)
+
+
+@pytest.mark.parametrize(
+    ("base", "new", "scenario"),
+    [("vit_b512_flash", "vit_b512_cudnn", "attention"), ("vit_b8_math", "vit_b8_flash", "fused")],
+)
+def test_predictions_come_true_on_real_runs(loaded, base, new, scenario):
+    before, after = (loaded(name).attention.device_ms.sum() for name in (base, new))
+    predicted_ms = loaded(base).what_if(**{scenario: before / after}).step_ms
+    assert predicted_ms == pytest.approx(loaded(new).to_dict()["step_ms"]["true"], rel=0.07)

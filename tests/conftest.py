@@ -1,0 +1,49 @@
+import functools
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import traceattn
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+ROOT = Path(__file__).parent.parent
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def root():
+    return ROOT
+
+
+@pytest.fixture(scope="session")
+def sample():
+    """The path of a sample trace."""
+    return lambda name: ROOT / "sample_traces" / f"{name}.json.xz"
+
+
+@pytest.fixture(scope="session")
+def loaded(sample):
+    """The report on a sample trace."""
+    return functools.cache(lambda name: traceattn.load(sample(name)))
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs the installed command in an empty folder, and checks its exit status."""
+
+    def run(*args, status=0):
+        program = Path(sys.executable).with_name("traceattn")
+        done = subprocess.run([program, *map(str, args)], capture_output=True, encoding="utf-8", cwd=tmp_path)
+        assert done.returncode == status, done.stderr
+        return done
+
+    return run
