@@ -16,8 +16,9 @@ from traceattn.kineto.header import KEPT_KEYS
 from traceattn.kineto.reader import Trace
 from traceattn.kineto.writer import Mark
 
-_HOME = re.compile(r"(?i)(?:[a-z]:)?[/\\]+(?:home|users)\w*[/\\]+([^/\\\s\"']+)|/root(?=/)")
-_FOLDERS = re.compile(r"(?<![\w>)\]])(?:~|[A-Za-z]:)?(?:[/\\]+[\w.@+-]+){2,}[/\\]+")
+# A user's folder can have spaces in its name, which only a following separator tells from the text after the path.
+_HOME = re.compile(r"(?i)(?:[a-z]:)?[/\\]{1,2}(?:home|users)\w*[/\\]+([\w. -]{1,40}(?=[/\\])|[^/\\\s\"']+)|/root(?=/)")
+_FOLDERS = re.compile(r"(?<![\w>)\]/\\])(?:~|(?:[A-Za-z]:)?[/\\]+[\w.@+-]+)(?:[/\\]+[\w.@+-]+)+[/\\]+")
 _WORKER = re.compile(r"([^/\\]+)_\d+\.\d+\.pt\.trace")  # TensorBoard names its files after the host
 LEAST_IDENTITY_CHARS = 3
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from traceattn.analysis.idle import CAUSES
+from traceattn.analysis.idle import CAUSES, GAPS
 from traceattn.analysis.results import Prediction
 from traceattn.analysis.study import Study
 from traceattn.attention.kernel_names import short_name
@@ -14,6 +14,7 @@ from traceattn.timeline.categories import Category
 from traceattn.timeline.intervals import total_by
 
 MAX_BARS = 2500  # per lane
+LEAST_GAP_SHARE = 0.0005  # of the step
 SPEEDUPS = (1, 1.25, 1.5, 2, 3, 4, 6, 8)
 
 
@@ -49,13 +50,16 @@ def step_lanes(study: Study, step: int) -> list[Bars]:
         events.names,
         events.name[work.row],
     )
-    cause_ns = idle.cause_ns[:, idle.step == step]
+    # A bar is never drawn thinner than a pixel, so the tiny gaps between kernels would fill the lane.
+    least_ns = (timeline.step_end_ns[step] - timeline.step_start_ns[step]) * LEAST_GAP_SHARE
+    shown = (idle.step == step) & ((idle.cause_ns[GAPS] == 0) | (idle.cause_ns[GAPS] >= least_ns))
+    cause_ns = idle.cause_ns[:, shown]
     cause = cause_ns.argmax(axis=0)
     bars += _lane(
         "waits",
         list(CAUSES),
         cause,
-        idle.start_ns[idle.step == step] - origin_ns,
+        idle.start_ns[shown] - origin_ns,
         cause_ns.sum(axis=0),
         [""] * len(CAUSES),
         cause,

@@ -49,6 +49,8 @@ def gain(share: float) -> str:
 
 
 def gain_range(low: float, high: float) -> str:
+    if high >= 1 and low >= 0.05 and gain(low) != gain(high):
+        return f"{low + 1:,.1f}x to {gain(high)}"
     return gain(high) if gain(low) == gain(high) else f"{gain(low)} to {gain(high)}"
 
 

@@ -56,8 +56,8 @@ def short_name(name: str) -> str:
     bare = without_parameters(name)
     short = re.sub(_WRAPPERS, "", bare)
     short = re.sub(r"(?<=\w)<.*|_knob_.*", "", short, flags=re.S) or bare
-    functor = re.search(r"<.*?\b(\w+(Functor\w*|_kernel_cuda|KernelImpl|_kernel_impl|Ops?))\b", bare)
     if short.startswith("at::native::"):
+        functor = re.search(r"\b(\w+(Functor\w*|_kernel_cuda|KernelImpl|_kernel_impl|Ops?))\b", bare.partition("<")[2])
         short = short.removeprefix("at::native::") + (f"<{functor[1]}>" if functor and "kernel" in short else "")
     return short if len(short) <= SHORT_NAME_CHARS else short[: SHORT_NAME_CHARS - 1] + "…"
 

@@ -5,7 +5,10 @@ function drawFigures() {
   for (const holder of document.querySelectorAll(".plot")) {
     holder.figure ??= JSON.parse(holder.querySelector("script").textContent);
     const { data, layout } = holder.figure;
-    Plotly.react(holder, data, { ...layout, font: { ...layout.font, color } }, { responsive: true, displaylogo: false });
+    // In a narrow window the legend becomes one column.
+    const legendRows = holder.clientWidth < 520 ? data.filter((trace) => trace.showlegend !== false).length : 0;
+    const themed = { ...layout, height: layout.height + 18 * legendRows, font: { ...layout.font, color } };
+    Plotly.react(holder, data, themed, { responsive: true, displaylogo: false });
   }
 }
 

@@ -1,0 +1,86 @@
+import json
+import re
+
+import pytest
+from markdown_it import MarkdownIt
+from paper import FLASH_FORWARD, GEMM, Paper
+
+import traceattn
+from traceattn.analysis.series import MAX_BARS
+from traceattn.api.report import PLOTS
+
+MARKUP = "</script><img src=x onerror=alert(1)>|`[bold]@team #12 \x1b[2J%{x}$a$"
+
+
+@pytest.fixture(scope="module")
+def hostile():
+    paper = Paper(deviceProperties=[{"id": 0, "name": MARKUP}]).step(0, 100).sdpa(0, 10, 40, kernel=MARKUP)
+    report = paper.op(MARKUP, 20, 10).launch(MARKUP, 22, 50, 50).load()
+    return {"report": report, "comparison": traceattn.compare(Paper().step(0, 100).sdpa(0, 10, 40).load(), report)}
+
+
+@pytest.mark.parametrize("format", ["text", "markdown", "html"])
+def test_every_format_shows_the_same_figures(loaded, format):
+    report = loaded("vit_b512_flash")
+    for result, figures in (
+        (report, ["94.9 ms", "98.4 ms", "13.9 ms", "2.91 ms", "83.3"]),
+        (traceattn.compare(report, loaded("vit_b512_cudnn")), ["1.40x", "1.04x", "-3.98 ms", "83.3 → 116"]),
+    ):
+        text = result.render(format).split("<script>")[0]
+        assert [figure for figure in figures if figure not in text] == []
+
+
+def test_a_notebook_gets_html_without_scripts_and_a_text_fallback(loaded):
+    report = loaded("gpt_loader")
+    assert report.verdict in report._repr_html_()
+    assert "<script" not in report._repr_html_()
+    assert repr(report).startswith(report.verdict[:40])
+
+
+@pytest.mark.parametrize("kind", ["report", "comparison"])
+def test_names_stay_text(hostile, kind):
+    result = hostile[kind]
+    text = result.render(details=True)
+    assert "[bold]@team" in text
+    assert "\x1b" not in text
+    for page in (result._repr_html_(), result.render("html"), MarkdownIt().render(result.render("markdown"))):
+        assert "<img src=x" not in page
+        assert "&lt;img src=x" in page
+    markdown = result.render("markdown")
+    assert not re.search(r"@team|#12\b", markdown)
+    for table in re.findall(r"(?m)(?:^\|.*\n)+", markdown):
+        assert len({line.count("|") for line in table.splitlines()}) == 1
+
+
+def test_names_stay_text_in_figures(hostile):
+    labels = json.dumps([trace.customdata for trace in hostile["report"].plot("timeline").data])
+    assert "&lt;/script&gt;" in labels
+    assert "<" not in labels
+
+
+def test_markdown_is_short_for_a_real_trace_and_bounded_for_any(loaded):
+    assert len(loaded("vit_b512_flash").render("markdown").encode()) < 8000
+    paper = Paper().step(0, 9000)
+    for number in range(60):
+        paper.sdpa(20 * number, 20 * number + 10, 5, (number + 1, 4, 128, 64), kernel=f"{number}{'<' * 5000}")
+        paper.op(f"{number}{'&' * 5000}", 20 * number + 10, 6).launch(
+            f"{number}|" * 900, 20 * number + 12, 20 * number + 15, 5
+        )
+    assert len(paper.load().render("markdown")) < 65_536
+
+
+@pytest.mark.parametrize("kind", PLOTS)
+def test_each_figure_has_data(loaded, kind):
+    assert all(len(trace.x) for trace in loaded("gpt_mask").plot(kind).data)
+    assert loaded("gpt_mask").plot(kind).data
+
+
+def test_the_timeline_stays_small_and_keeps_its_totals():
+    paper = Paper().step(0, 100_000)
+    for number in range(20_000):
+        paper.launch(GEMM if number % 4 else FLASH_FORWARD, 5 * number, 5 * number + 10, 4)
+    traces = paper.load().plot("timeline").data
+    assert sum(len(trace.x) for trace in traces) < 3 * MAX_BARS
+    assert [sum(trace.x) for trace in traces if trace.name == "attention" and trace.y[0] == "device"] == pytest.approx(
+        [20]
+    )
