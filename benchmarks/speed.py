@@ -1,4 +1,4 @@
-"""Times the whole `traceattn report` process beside HolisticTraceAnalysis. Needs the `hta` extra, Linux and 3 GB of disk.
+"""Times the whole `traceattn report` process beside HTA. Needs the `hta` extra, Linux and 3 GB of disk.
 
     python benchmarks/speed.py [--quick]
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from traceattn.analysis.host import Host, is_held_up
 from traceattn.kineto.events import Ints, Mask
-from traceattn.timeline.intervals import Intervals, pick, share_out
+from traceattn.timeline.intervals import Intervals, distinct, pick, share_out
 from traceattn.timeline.model import Timeline
 
 CAUSES = (
@@ -78,7 +78,7 @@ def _idle_stretches(timeline: Timeline) -> tuple[Ints, Ints, Ints]:
     """Cut at the ends of steps, so that each belongs to one."""
     step_start_ns, step_end_ns = timeline.step_start_ns, timeline.step_end_ns
     gaps = timeline.busy.gaps(int(step_start_ns[0]), int(step_end_ns[-1]))
-    edges_ns = np.unique(np.concatenate([gaps.start_ns, gaps.end_ns, step_start_ns, step_end_ns]))
+    edges_ns = distinct(np.concatenate([gaps.start_ns, gaps.end_ns, step_start_ns, step_end_ns]))
     start_ns, end_ns = edges_ns[:-1], edges_ns[1:]
     step = np.searchsorted(step_start_ns, start_ns, "right") - 1
     idle = (gaps.overlap(start_ns, end_ns) > 0) & (start_ns < step_end_ns[step])

@@ -1,5 +1,6 @@
 """The commands that read traces: report, compare and share."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from traceattn.cli.output import GATE_FAILED, Output, options, tell, with_output
 from traceattn.errors import TraceError
 
 SCHEDULER_TIMEOUT_S = 15
+GC_THRESHOLD_OBJECTS = 200_000
 
 _analysis_options = options(
     click.option("--peak-tflops", type=float, help="The GPU's dense peak, if traceattn does not know it."),
@@ -39,6 +41,8 @@ _analysis_options = options(
 def _executor(scheduler: str | None) -> Iterator[Any]:
     # Starting a thread pool for BLAS, which the analysis does not use, is a tenth of a small report's time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Importing and reading make many objects and no cycles, so looking for those every few hundred is wasted.
+    gc.set_threshold(GC_THRESHOLD_OBJECTS)
     if scheduler is None:
         yield None
         return

@@ -3,7 +3,6 @@
 import re
 from array import array
 from collections.abc import Iterable
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -38,9 +37,6 @@ _RANK_LABEL = re.compile(rb"(?i)rank[ _:=-]*(\d{1,6})")
 _EXACT_BELOW_US = 2**43  # above this a double no longer resolves a nanosecond
 _FRACTIONAL_START = re.compile(rb'"ts"\s*:\s*"?\d{13,}\.\d')
 _LIMIT_US = 4e15  # two of these in nanoseconds still fit 63 bits
-
-_site = attrgetter("cat", "name", "pid", "tid")
-_input_texts = attrgetter("dims", "types", "values", "strides")
 
 
 def _kind(category: str, name: str) -> Kind:
@@ -85,9 +81,9 @@ class ColumnBuilder:
         start_ns = self._starts_ns(spans, text)
         columns["start_ns"].frombytes(start_ns.tobytes())
         columns["end_ns"].frombytes((start_ns + _nanoseconds(np.array([span.dur for span in spans], float))).tobytes())
-        columns["site"].fromlist(list(map(self._sites.__getitem__, map(_site, spans))))
-        texts = map(SEPARATOR.join, map(_input_texts, args))
-        columns["inputs"].fromlist(list(map(self._inputs.__getitem__, texts)))
+        sites, inputs, join = self._sites, self._inputs, SEPARATOR.join
+        columns["site"].fromlist([sites[span.cat, span.name, span.pid, span.tid] for span in spans])
+        columns["inputs"].fromlist([inputs[join((a.dims, a.types, a.values, a.strides))] for a in args])
         columns["correlation"] += _integers([a.correlation for a in args])
         columns["external_id"] += _integers([a.external_id for a in args])
         columns["sequence"] += _integers([a.sequence for a in args])

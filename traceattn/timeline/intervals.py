@@ -17,6 +17,12 @@ def pick(values: NDArray[Any], index: Ints, missing: Any = -1) -> NDArray[Any]:
     return np.where(index >= 0, values[index], missing)
 
 
+def distinct(values: Ints) -> Ints:
+    """As `np.unique`, which hashes and is then many times slower on times that are nearly in order."""
+    ordered = np.sort(values, kind="stable")
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])[: len(ordered)]]
+
+
 def total_by(group: Ints, amounts: NDArray[Any] | None, groups: int) -> Floats:
     return np.bincount(group, weights=amounts, minlength=groups).astype(float, copy=False)
 

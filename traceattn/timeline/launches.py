@@ -42,11 +42,9 @@ def launches_without_work(events: Events, answered: Ints) -> Ints:
     """Kernel launches whose kernel is not in the trace."""
     calls = np.flatnonzero(events.kind == Kind.RUNTIME)
     launches = calls[events.named(calls, KERNEL_LAUNCH)]
-    lost = launches[
-        ~np.isin(events.correlation[launches], events.correlation[answered])
-        | ~events.correlation[launches].astype(bool)
-    ]
-    lost = lost[~np.isin(lost, answered)]
+    correlation = events.correlation[launches]
+    lost = launches[(lookup(events.correlation[answered], correlation) < 0) | (correlation == 0)]
+    lost = lost[lookup(answered, lost) < 0]
     return (
         lost[~_while_capturing(events, calls, lost) & ~_wraps_a_launch(events, lost, answered)] if len(lost) else lost
     )

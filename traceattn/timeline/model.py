@@ -10,7 +10,7 @@ from traceattn.kineto.events import Ints, Kind, Mask
 from traceattn.kineto.header import Device
 from traceattn.kineto.reader import Trace
 from traceattn.timeline.autograd import ENGINE_PREFIX, Autograd, link_autograd
-from traceattn.timeline.intervals import Intervals, pick
+from traceattn.timeline.intervals import Intervals, distinct, pick
 from traceattn.timeline.launches import find_launches, launches_without_work
 from traceattn.timeline.spans import Places, Spans
 from traceattn.timeline.steps import HostSteps, find_steps
@@ -143,7 +143,7 @@ class Timeline:
 
     def _op_time(self) -> Work:
         """Each stretch during which one op is the innermost on its thread."""
-        edges = np.unique(np.append(self.ops.start, self.ops.end))
+        edges = distinct(np.append(self.ops.start, self.ops.end))
         op = self.ops.innermost(edges[:-1])
         place, length_ns, op = edges[:-1][op >= 0], np.diff(edges)[op >= 0], op[op >= 0]
         rows = self.ops.row[op]
