@@ -56,6 +56,14 @@ def test_a_launch_held_up_by_a_full_queue_is_no_overhead():
     assert figures["launches"]["queue_full_ms"] == pytest.approx(1.898)
 
 
+def test_one_slow_launch_behind_a_long_queue_is_no_full_queue():
+    paper = Paper().step(0, 2000)
+    for number in range(300):
+        paper.launch(GEMM, 5 * number, 10 + 100 * number, 100)
+    paper.call("cudaLaunchKernel", 1500, 50).work(GEMM, 30_010, 100)
+    assert paper.figures()["launches"]["queue_full_ms"] == 0
+
+
 @pytest.mark.parametrize("blocked", [False, True])
 def test_waiting_for_work_that_the_trace_lacks_is_unknown_and_not_the_hosts(blocked):
     paper = Paper().step(0, 50_100)

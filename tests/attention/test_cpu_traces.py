@@ -105,6 +105,17 @@ def test_recomputation_counts_as_forward_and_is_shown_apart(attend, reentrant):
     ]
 
 
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_uncompiled_flex_attention():
+    flex = pytest.importorskip("torch.nn.attention.flex_attention")
+    q = torch.randn(BATCH, HEADS, LENGTH, 16)
+    flex.flex_attention(q, q, q)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        flex.flex_attention(q, q, q)
+    calls = traceattn.load(profile).attention
+    assert (calls.backend.tolist(), calls.q_len.tolist()) == (["flex-uncompiled"], [LENGTH])
+
+
 def expert_router(x):
     weights = (x @ torch.randn(WIDTH, 4)).softmax(-1).topk(2).values
     return torch.bmm(weights, x[:, :2])

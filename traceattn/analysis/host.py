@@ -15,6 +15,7 @@ QUIET_NS = 200_000  # this long without an op or call, the host is waiting or in
 STALL_NS = 2_000_000  # this long, and the time is not the profiler's, which costs per event
 FULL_QUEUE_DEPTH = 200
 FULL_QUEUE_SLOWDOWN = 4  # times a usual launch
+FULL_QUEUE_LAUNCHES = 8  # per step. A full queue holds up many launches, and a few slow ones are only jitter
 
 _SYNC_CALL = r"^(cu|cuda|hip)(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Free$|^ur(QueueFinish|EventWait)"
 _BLOCKING_COPY = r"^(cuda|hip)Memcpy(DtoH|HtoD|WithStream)?$"
@@ -119,8 +120,10 @@ class Host:
 
         call_ns = call_end_ns - work.launch_ns
         usual_ns = np.percentile(call_ns[own], 25) if own.any() else 0
-        backed_up = (self.queue_depth >= FULL_QUEUE_DEPTH) | (buffer_full.overlap(work.launch_ns, call_end_ns) > 0)
-        is_full = own & backed_up & (call_ns > FULL_QUEUE_SLOWDOWN * usual_ns)
+        is_slow = own & (call_ns > FULL_QUEUE_SLOWDOWN * usual_ns)
+        is_full = is_slow & (self.queue_depth >= FULL_QUEUE_DEPTH)
+        is_full &= np.count_nonzero(is_full) >= FULL_QUEUE_LAUNCHES * timeline.steps
+        is_full |= is_slow & (buffer_full.overlap(work.launch_ns, call_end_ns) > 0)
         is_full[copies] = False
         syncs = self.calls.named(_SYNC_CALL).row
         syncs = syncs[timeline.host_steps.step_of(events.start_ns[syncs]) >= 0]

@@ -19,7 +19,7 @@ from traceattn.timeline.intervals import Intervals, share_out
 from traceattn.timeline.model import Timeline
 
 MAX_LAUNCHES = 12_000  # a longer trace is replayed from as many steps in its middle
-STEADY_STEPS = 48  # the window is repeated to about this many, so that filling and draining the queue hardly count
+STEADY_STEPS = 96  # the window is repeated to about this many, so that filling and draining the queue hardly count
 MAX_EVENTS_PER_REPLAY = 6_000
 FULL_QUEUE_STRIDE = 32  # launches held up by a full queue come in runs; one in this many ties the host to the device
 

@@ -4,7 +4,7 @@ PART_LABELS = {
     "wait_host": "waiting for host",
     "wait_sync": "waiting after syncs",
     "wait_data": "waiting for data",
-    "wait_compile": "waiting for compilation",
+    "wait_compile": "waiting for guards or compilation",
     "wait_allocator": "waiting for the allocator",
     "wait_communication": "waiting for other ranks",
     "kernel_gaps": "gaps between kernels",
@@ -19,6 +19,7 @@ def label(part: str) -> str:
 
 def figure(value: float) -> str:
     """Three significant digits, and no exponent."""
+    value = value if abs(value) >= 0.0005 else 0
     size = abs(value)
     return f"{value:,.{0 if size >= 99.95 or size == 0 else 1 if size >= 9.995 else 2 if size >= 0.1 else 3}f}"
 
@@ -32,7 +33,7 @@ def duration(value_ms: float) -> str:
 
 
 def signed_ms(value_ms: float) -> str:
-    return ("+" if value_ms > 0 else "") + ms(value_ms)
+    return ("+" if value_ms >= 0.0005 else "") + ms(value_ms)
 
 
 def percent(share: float) -> str:

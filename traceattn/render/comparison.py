@@ -1,6 +1,6 @@
 """The layout of a comparison."""
 
-from traceattn.analysis.comparing.results import ComparisonSummary, Run
+from traceattn.analysis.comparing.results import RESIDUAL, ComparisonSummary, Run
 from traceattn.analysis.wording import counted, figure, label, ms, number, signed_ms, times
 from traceattn.render.document import UNKNOWN, Cell, Document, Items, Section, Table, number_cell, sections
 from traceattn.render.report import MAX_CALLS, MAX_NEXT, findings_list
@@ -62,6 +62,9 @@ def waterfall_parts(result: ComparisonSummary) -> list[tuple[str, float, float]]
     """Each part that changed, with its time in the two runs. Small changes are summed, so that all still add up."""
     least_ms = LEAST_SHARE * max(result.base.step_ms, result.new.step_ms)
     large = [part for part, change_ms in result.change_ms.items() if part == "attention" or abs(change_ms) > least_ms]
+    # It can be negative, which would make no sense as part of the rest.
+    if RESIDUAL not in large and abs(result.base.budget_ms[RESIDUAL]) > least_ms:
+        large.append(RESIDUAL)
     rest = (
         sum(part_ms for part, part_ms in run.budget_ms.items() if part not in large)
         for run in (result.base, result.new)

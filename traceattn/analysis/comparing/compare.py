@@ -6,10 +6,8 @@ from traceattn.analysis.budget import PARTS, WORK_PARTS
 from traceattn.analysis.comparing import pairing
 from traceattn.analysis.comparing.noise import judge_noise, spread_ms
 from traceattn.analysis.comparing.reasons import Evidence, find_reasons, headline
-from traceattn.analysis.comparing.results import ComparisonSummary, Run
+from traceattn.analysis.comparing.results import RESIDUAL, ComparisonSummary, Run
 from traceattn.analysis.results import Finding, Summary
-
-RESIDUAL = "run_to_run"  # where a true step is shorter than the traced device work, which is another run
 
 
 def _samples_ms(summary: Summary, basis: str) -> tuple[float, ...]:

@@ -37,6 +37,13 @@ class Evidence:
     def gained_ms(self) -> float:
         return self.base_ms - self.new_ms
 
+    @property
+    def attention_is_level(self) -> bool:
+        """A small saving counts only where the step shows it too."""
+        before_ms, after_ms = self.attention_ms or (0, 0)
+        is_shown = min(before_ms - after_ms, self.gained_ms) > self.noise.margin_ms
+        return abs(before_ms - after_ms) <= SAME_SPEED_SHARE * max(before_ms, after_ms) and not is_shown
+
 
 def find_reasons(evidence: Evidence) -> tuple[Reason, ...]:
     base, new = evidence.base, evidence.new
@@ -90,7 +97,7 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
         traits = [
             f"{one.what} {one.base} became {one.new}"
             for one in pairing.differences(base, new)
-            if one.what in ("backend", "mask", "dtype", "GPU")
+            if one.what in ("backend", "mask", "dtype", "GPU") and "unknown" not in (one.base, one.new)
         ]
         recomputed = (
             ["it is now recomputed in backward"]
@@ -115,9 +122,7 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
             "faster kernels only make it wait longer."
         )
         return [Reason(code=f"{base.bound}-bound", text=text + _host_cost(evidence))]
-    if saved_ms <= SAME_SPEED_SHARE * larger_ms and not (
-        evidence.noise.significant and gained_ms > 0 and _launches_saved(evidence)
-    ):
+    if evidence.attention_is_level and not (evidence.noise.significant and gained_ms > 0 and _launches_saved(evidence)):
         if little and evidence.noise.significant and gained_ms < 0:
             return [_lost_elsewhere(evidence, saved_ms)]
         return [
@@ -149,7 +154,7 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
     return [
         Reason(
             code="faster",
-            text=f"It worked: attention was {percent(before_ms / evidence.base_ms)} of the step and saved "
+            text=f"It worked: attention was {percent(min(before_ms / evidence.base_ms, 1))} of the step and saved "
             f"{ms(saved_ms)}, and the step gained {ms(gained_ms)}.",
         )
     ]
@@ -166,9 +171,10 @@ def _host_cost(evidence: Evidence) -> str:
     figures = (pair.base_device_us, pair.new_device_us, pair.base_host_us, pair.new_host_us)
     if evidence.base.bound != "host" or not all(figures) or (pair.base_host_us or 0) < (pair.base_device_us or 0):
         return ""
-    return " A {} call takes {} then {} µs on the device, but {} then {} µs on the host under the profiler.".format(
-        pair.phase, *(figure(value or 0) for value in figures)
-    )
+    return (
+        " A {} call takes {} then {} µs on the device, but {} then {} µs on the host under the profiler: launch cost, "
+        "not the kernel, sets the pace."
+    ).format(pair.phase, *(figure(value or 0) for value in figures))
 
 
 def _lost_elsewhere(evidence: Evidence, saved_ms: float) -> Reason:
@@ -215,10 +221,7 @@ def headline(evidence: Evidence, main: Reason) -> str:
         return f"{step[0].upper()}{step[1:]}. {main.text}"
     before_ms, after_ms = evidence.attention_ms
     attention = _changed(
-        "Attention",
-        before_ms,
-        after_ms,
-        level=main.code == "same-kernel" or abs(before_ms - after_ms) <= SAME_SPEED_SHARE * max(before_ms, after_ms),
+        "Attention", before_ms, after_ms, level=main.code == "same-kernel" or evidence.attention_is_level
     )
     return f"{attention}, and {step}. {main.text}"
 

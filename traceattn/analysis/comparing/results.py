@@ -4,6 +4,8 @@ from msgspec import Struct
 
 from traceattn.analysis.results import SCHEMA, Finding
 
+RESIDUAL = "run_to_run"  # the part of a true step that the traced parts, which are another run, overshoot or leave
+
 
 class Difference(Struct, frozen=True, kw_only=True):
     what: str

@@ -1,0 +1,83 @@
+import re
+import shlex
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import traceattn
+from traceattn.analysis.benchmark import BenchRow
+from traceattn.analysis.budget import PARTS
+from traceattn.cli import program
+
+ROOT = Path(__file__).parent.parent
+PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+README = PAGES[ROOT / "README.md"]
+
+
+def undocumented(names, *pages):
+    text = "".join(PAGES[ROOT / "docs" / page] for page in pages)
+    return sorted(name for name in set(names) if not re.search(rf"`{re.escape(name)}(\[\])?`", text))
+
+
+def test_the_readmes_comparison_is_real(command, tmp_path):
+    (tmp_path / "sample_traces").symlink_to(ROOT / "sample_traces")
+    typed, shown = re.search(r"(?s)```console\n\$ traceattn (.*?)\n(.*?)```", README).groups()
+    printed = command(*typed.split()).stdout
+    assert [part for part in shown.split("...\n") if part not in printed] == []
+
+
+def test_the_readmes_python_runs(monkeypatch, capsys):
+    monkeypatch.chdir(ROOT)
+    exec(re.search(r"(?s)```python\n(.*?)```", README)[1])
+    assert capsys.readouterr().out.startswith("Attention is 15% of this step.")
+
+
+def test_every_documented_command_parses():
+    lines = [line for text in PAGES.values() for line in re.findall(r"(?m)^traceattn \w+ [^\[\n]*$", text)]
+    assert len(lines) > 15
+    for _, name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        program.commands[name].make_context(name, arguments)
+
+
+def test_links_lead_somewhere():
+    for path, text in PAGES.items():
+        for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
+            target = (path.parent / target).resolve() if target else path
+            assert target.exists(), (path.name, target)
+            headings = re.findall(r"(?m)^#+ (.*)", PAGES.get(target, ""))
+            assert not anchor or anchor in [heading.lower().replace(" ", "-") for heading in headings], anchor
+
+
+def test_every_column_key_and_code_is_documented(loaded):
+    report = loaded("eager_gpt")
+    comparison = traceattn.compare(loaded("vit_b512_flash"), loaded("vit_b512_cudnn"))
+    frames = [
+        getattr(report, name) for name in ("steps", "attention", "calls", "kernels", "ops", "waits", "layers", "ranks")
+    ]
+    frames += [comparison.changes, comparison.attention, comparison.ops]
+    columns = {column for frame in frames for column in frame} - {f"{part}_ms" for part in PARTS}
+    assert undocumented([*columns, *BenchRow.__struct_fields__], "python.md") == []
+    assert undocumented(PARTS, "reports.md") == []
+
+    def keys(value):
+        if isinstance(value, list):
+            return [key for item in value for key in keys(item)]
+        free_form = ("budget_ms", "true_budget_ms", "change_ms", "versions", "host_wait_by_phase_ms", "where")
+        items = value.items() if isinstance(value, dict) else ()
+        return [name for key, inner in items for name in [key, *keys(None if key in free_form else inner)]]
+
+    assert undocumented(keys([loaded("vit_b512_flash").to_dict(), comparison.to_dict()]), "json.md", "python.md") == []
+    source = "".join(path.read_text(encoding="utf-8") for path in ROOT.glob("traceattn/a[np]*/**/*.py"))
+    codes = re.findall(r'(?:code=|_finding\(\s*|_note\(\s*|advise\(\s*study,\s*|summary, )"([a-z0-9-]+)"', source)
+    assert len(codes) > 45
+    assert undocumented(codes, "reports.md", "comparing.md") == []
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
+def test_a_notebook_runs_without_torch(path):
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells.insert(0, nbformat.v4.new_code_cell("import sys; sys.modules['torch'] = None"))
+    NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
+    assert all(cell.outputs for cell in notebook.cells[1:] if cell.cell_type == "code")
