@@ -61,8 +61,9 @@ def one_call(q, k=None, mask=None, *, kernel=FLASH_FORWARD, duration_us=1000, **
     return paper.launch(kernel, 0, 0, duration_us)
 
 
-def test_rate_and_share_of_a_given_peak():
-    (call,) = one_call([2, 8, 1000, 64]).figures(peak_tflops=100)["attention"]["calls"]
+@pytest.mark.parametrize("number", [int, float, str])
+def test_rate_and_share_of_a_given_peak(number):
+    (call,) = one_call([*map(number, [2, 8, 1000, 64])]).figures(peak_tflops=100)["attention"]["calls"]
     assert (call["tflops"], call["share_of_peak"]) == pytest.approx((4.096, 0.04096))
 
 

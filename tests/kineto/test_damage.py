@@ -89,6 +89,15 @@ def test_broken_log_lines_lose_neither_events_nor_the_device(load, expected):
     assert (figures["budget_ms"], figures["environment"]) == (expected["budget_ms"], expected["environment"])
 
 
+@pytest.mark.parametrize(
+    ("version", "step_ms", "true_ms"), [(1.0, 5, 5), ("1", "5.0", 5), (1, "nan", None), (1, None, None)]
+)
+def test_what_the_recorder_stored_is_used_or_said_to_be_damaged(version, step_ms, true_ms):
+    figures = simulate([("matmul", 20, 300)], traceattn={"version": version, "step_ms": [step_ms]}).figures()
+    assert figures["step_ms"]["true"] == true_ms
+    assert ("repaired" in codes(figures)) == (true_ms is None)
+
+
 @pytest.mark.parametrize("times", [{"ts": 0, "dur": 0}, {"ts": 0, "dur": 1.7e12}, {"dur": -5}])
 def test_a_kernel_with_impossible_times_is_dropped(load, expected, times):
     kernel = next(event for event in PAPER.events if event["cat"] == "kernel")

@@ -87,7 +87,7 @@ def parse_header(head: bytes, tail: bytes) -> Header:
             value for key, value in top.items() if isinstance(value, str) and re.search("(?i)host|user", key)
         ),
         trace_name=_of_type(top.get("traceName"), str) or "",
-        repaired=repaired or (recorded.KEY in top and recording is None),
+        repaired=repaired,
     )
 
 
@@ -96,7 +96,11 @@ def _of_type(value: Any, kind: type) -> Any:
 
 
 def _count(value: Any) -> int | None:
-    return value if type(value) is int and 0 <= value < 1 << 62 else None
+    try:
+        count = msgspec.convert(value, int, strict=False)
+    except (msgspec.ValidationError, UnicodeError):
+        return None
+    return count if 0 <= count < 1 << 62 else None
 
 
 def _salvage(text: str) -> dict[str, Any]:
@@ -129,8 +133,10 @@ def _recording(value: Any) -> recorded.Recorded | None:
     if (_count(value.get("version")) or 0) > recorded.FORMAT_VERSION:
         raise TraceError("it was recorded by a newer traceattn, in a format that this one cannot read. Upgrade.")
     try:
-        recording = msgspec.convert(value, recorded.Recorded)
+        recording = msgspec.convert(value, recorded.Recorded, strict=False)
     except (msgspec.ValidationError, UnicodeError):
         return None
-    times_ms = (*recording.step_ms, *recording.host_issue_ms)
-    return recording if all(0 <= time_ms < 1e9 for time_ms in times_ms) else None
+    costs_ns = (recording.profiler_op_ns or 0, recording.profiler_launch_ns or 0)
+    times = (*recording.step_ms, *recording.host_issue_ms, *recording.data_wait_ms, *costs_ns)
+    sane = all(0 <= time < 1e9 for time in times) and all(0 <= call.density <= 1 for call in recording.flex)
+    return recording if sane else None

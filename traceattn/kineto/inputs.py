@@ -70,9 +70,11 @@ def _slot(slots: list[Any], position: int | None) -> Any:
 
 
 def _extents(value: Any) -> tuple[int, ...]:
-    if not isinstance(value, list) or len(value) > _MAX_RANK:
+    try:
+        extents = msgspec.convert(value or (), tuple[int, ...], strict=False)  # re-saving can turn 8 into 8.0 or "8"
+    except (msgspec.ValidationError, UnicodeError):
         return ()
-    return tuple(value) if all(type(item) is int and 0 <= item < _MAX_EXTENT for item in value) else ()
+    return extents if len(extents) <= _MAX_RANK and all(0 <= item < _MAX_EXTENT for item in extents) else ()
 
 
 def _parse_list(text: bytes) -> list[Any]:
