@@ -45,7 +45,8 @@ class Recorded(msgspec.Struct, frozen=True, omit_defaults=True):
     data_wait_ms: tuple[float, ...] = ()
     # Those steps never settled: torch.compile was still at work, or a loader's stock of batches was still running down.
     unsettled: bool = False
-    # Unprofiled steps, each begun on an idle device: from its start until the host has issued all of it.
+    # The time until the host has issued each of a few unprofiled steps, the first of them to an idle device.
+    # The least is the host's own cost, unless the step waits for the device.
     host_issue_ms: tuple[float, ...] = ()
     # What the profiler adds on this host, with this recording's options, to each op and to each launch.
     profiler_op_ns: float | None = None

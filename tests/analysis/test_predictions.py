@@ -33,6 +33,12 @@ def test_faster_kernels_help_only_until_the_host_is_the_limit():
     assert ceiling.step_high_ms > 1.9
 
 
+def test_the_recorded_time_to_issue_a_step_sets_that_limit():
+    recorded = {"version": 1, "step_ms": [4.01], "host_issue_ms": [2.1, 1.5, 4, 4]}  # cold, warm, and a full queue
+    ceiling = simulate([("attention", 195, 400)] * 10, traceattn=recorded).load().what_if("attention=inf")
+    assert ceiling.step_ms == pytest.approx(1.5, rel=0.02)
+
+
 def test_without_the_sync_loading_overlaps_the_device():
     report = simulate([("data", 4000, 0), ("matmul", 10, 6000), ("item", 10, 0)]).load(step_ms=10)
     assert report.what_if("no-sync").step_ms == pytest.approx(6, rel=0.02)

@@ -168,3 +168,10 @@ def test_the_user_can_name_a_range_and_its_backward_follows():
     assert "no-attention" in codes(paper.figures())
     attention = paper.figures(attention_ranges="mixer")["attention"]
     assert (attention["forward_ms"], attention["backward_ms"]) == pytest.approx((0.01, 0.025))
+
+
+@pytest.mark.parametrize("option", ["attention_kernels", "attention_ranges"])
+def test_a_rule_that_matches_nothing_is_pointed_out(option):
+    paper = graph("mixer").range("mixer", 0, 8)
+    assert "unmatched-rule" in codes(paper.figures(**{option: "mixre"}))
+    assert "unmatched-rule" not in codes(paper.figures(**{option: "mixer"}))

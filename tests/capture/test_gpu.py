@@ -42,7 +42,19 @@ def test_timing_a_host_that_runs_ahead_gives_the_devices_pace_and_drops_no_kerne
     assert set(Counter(event["name"] for event in kernels).values()) == {15}
     device_ms = sum(event["dur"] for event in kernels) / 3000
     assert mean(trace.recorded["step_ms"]) == pytest.approx(device_ms, rel=0.15)
-    assert median(trace.recorded["host_issue_ms"]) < device_ms / 2
+    assert min(trace.recorded["host_issue_ms"]) < device_ms / 2
+
+
+def test_the_time_to_issue_a_short_step_is_that_of_a_warm_host(tmp_path, read):
+    def step_of(batch, length):
+        q = random(batch, 16, length, 128).requires_grad_()
+        return lambda: torch.autograd.grad(sdpa(q, q, q), q, q)
+
+    # The host does the same work for both, and is the limit of the small one.
+    steps = {"large": step_of(8, 2048), "small": step_of(1, 128)}
+    paths = record_steps(steps, {name: tmp_path / name for name in steps}, Options(timed=60))
+    large, small = (read(paths[name][0]).recorded for name in steps)
+    assert min(large["host_issue_ms"]) == pytest.approx(median(small["step_ms"]), rel=0.5)
 
 
 def test_torchs_reasons_are_stored(record):

@@ -44,7 +44,7 @@ def test_a_trace_has_steps_and_our_key_first(tmp_path, read, name):
     assert trace.per_step(SDPA) == [1, 1]
     assert next(iter(trace.json)) == "traceattn"
     recorded = msgspec.convert(trace.recorded, Recorded)
-    assert (len(recorded.step_ms), len(recorded.host_issue_ms)) == (2, 3)
+    assert (len(recorded.step_ms), len(recorded.host_issue_ms)) == (2, 8)
     assert recorded.versions["torch"] == torch.__version__
     assert trace.json["traceName"] == name
 
@@ -58,7 +58,7 @@ def test_a_folder_gets_a_file_per_cycle_and_the_planned_steps_run(tmp_path, read
     options, calls = replace(QUICK, repeat=2, wait=3), []
     paths = record(lambda: calls.append(attend()), tmp_path / "out", options)
     assert [path.name for path in paths] == ["rank0.cycle1.json.gz", "rank0.cycle2.json.gz"]
-    assert len(calls) == options.total_steps == 20
+    assert len(calls) == options.total_steps == 25
     assert [step["name"] for step in read(paths[1]).steps] == ["ProfilerStep#18", "ProfilerStep#19"]
 
 
@@ -88,7 +88,7 @@ def test_variants_take_turns_and_all_are_timed_before_any_is_profiled(tmp_path, 
 
     steps = {"a": lambda: step("a", 3), "b": lambda: step("b", 7)}
     paths = record_steps(steps, {name: tmp_path / name for name in steps}, replace(QUICK, timed=10))
-    assert "".join(log) == "ab" + "a" * 6 + "b" * 12 + "a" * 6 + "aaabbb" + "ab" + "aAA" + "bBB"
+    assert "".join(log) == "ab" + "a" * 6 + "b" * 12 + "a" * 6 + "a" * 8 + "b" * 8 + "ab" + "aAA" + "bBB"
     assert read(paths["a"][0]).recorded["step_ms"] == [3.0] * 10
     assert read(paths["b"][0]).recorded["host_issue_ms"] == [7.0] * 3
 
@@ -157,7 +157,7 @@ def test_a_loop_that_ends_early_keeps_only_whole_steps(tmp_path, read):
 
 
 def test_a_loop_that_is_too_short_says_so(tmp_path):
-    with pytest.raises(TraceError, match="after 1 step, and this recording takes 11"), Recorder(tmp_path, QUICK) as rec:
+    with pytest.raises(TraceError, match="after 1 step, and this recording takes 16"), Recorder(tmp_path, QUICK) as rec:
         rec.step()
 
 

@@ -175,7 +175,7 @@ def test_two_ranks_record_the_same_steps_though_only_one_compiles(record):
     assert (result["exit_code"], result["files"]) == (0, ["rank0.json.gz", "rank1.json.gz"])
     assert [trace.json["distributedInfo"]["rank"] for trace in result["traces"]] == [0, 1]
     for trace in result["traces"]:
-        assert [step["name"] for step in trace.steps] == ["ProfilerStep#12", "ProfilerStep#13"]
+        assert [step["name"] for step in trace.steps] == ["ProfilerStep#17", "ProfilerStep#18"]
 
 
 @pytest.mark.parametrize(("target", "module"), [("no_such_file.py", False), ("no_such_module.train", True)])

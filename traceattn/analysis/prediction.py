@@ -155,14 +155,16 @@ def _prior_pace(timeline: Timeline, replay: Replay) -> tuple[Pace, bool]:
     if recording is None or dispatch_ms <= 0:
         return Pace(USUAL_DISPATCH_SHARE), False
     data = statistics.fmean(recording.data_wait_ms) / data_ms if recording.data_wait_ms and data_ms > 0 else 1.0
-    # The time to issue a step is the host's own only if the host never had to wait for the device.
+    # The time to issue a step tells the cost of dispatch only if the host hardly waits, for the device or for data.
+    fixed_ms = replay.host_ms(*_FIXED)
     measured = (
         bool(recording.host_issue_ms)
         and not replay.syncs_with_device
         and len(timeline.work) < LAUNCH_QUEUE_SLOTS * timeline.steps
+        and fixed_ms < dispatch_ms / 2
     )
     if measured:
-        share = (statistics.median(recording.host_issue_ms) - replay.host_ms(*_FIXED)) / dispatch_ms
+        share = (min(recording.host_issue_ms) - fixed_ms) / dispatch_ms
     elif recording.profiler_op_ns is not None:
         kinds = timeline.events.kind
         cost_ns = ((kinds == Kind.OP) | (kinds == Kind.FRAME)).sum() * recording.profiler_op_ns + len(timeline.work) * (

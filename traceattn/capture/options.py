@@ -10,7 +10,7 @@ Progress = Callable[[str], object]
 DEMO_BACKENDS = ("default", "flash", "cudnn", "efficient", "math", "eager")
 
 LEAD_IN_STEPS = 1  # refills the device's queue before the clock starts
-HOST_ISSUE_STEPS = 3
+HOST_ISSUE_STEPS = 8
 PROBE_STEPS = 1
 
 _LEAST = {"skip": 0, "timed": 0, "wait": 0, "warmup": 0, "active": 1, "repeat": 1}

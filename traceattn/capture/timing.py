@@ -87,8 +87,12 @@ class Timer:
         self.timing.data_wait_ms += [(end - start) / 1e6 for start, end in pairwise(waited_ns)]
 
     def time_host_issue(self) -> Steps[None]:
+        """A host that has just waited is up to 1 ms slower, so several steps follow one wait.
+
+        The later ones may run into a full launch queue. Only the fastest counts.
+        """
+        drain()
         for _ in range(HOST_ISSUE_STEPS):
-            drain()
             start_ns = time.perf_counter_ns()
             yield
             self.timing.host_issue_ms.append((time.perf_counter_ns() - start_ns) / 1e6)

@@ -1,5 +1,6 @@
 """Findings about the attention calls."""
 
+import re
 from collections.abc import Callable
 
 from traceattn.analysis.breakdown import top_kernels
@@ -64,6 +65,16 @@ def no_attention(study: Study, summary: Summary) -> Finding | None:
         "name it with --attention-kernel or --attention-range."
     )
     return Finding(code="no-attention", text=text, kind="note", table="kernels")
+
+
+def unmatched_rule(study: Study, _: Summary) -> Finding | None:
+    rules, timeline = study.settings.rules, study.timeline
+    unmatched = [pattern for pattern in rules.kernels if not timeline.events.named(timeline.work.row, pattern).any()]
+    unmatched += [name for name in rules.ranges if not len(timeline.annotations.named(rf"\A{re.escape(name)}\Z"))]
+    if not unmatched:
+        return None
+    text = f"No kernel or range matches {', '.join(map(repr, unmatched))}, so that added nothing. Check the spelling."
+    return Finding(code="unmatched-rule", text=text, kind="doubt", table="kernels")
 
 
 def attention_unresolved(study: Study, summary: Summary) -> Finding | None:
@@ -254,6 +265,6 @@ def inexact_flops(_: Study, summary: Summary) -> Finding | None:
 
 
 RULES = (
-    no_attention, attention_unresolved, swapped_layout, above_peak, unfused_attention, explicit_mask, fp32_attention,
-    faster_backend, mixed_backends, padded_head_dim, copies_in_attention, unknown_peak, inexact_flops,
+    no_attention, unmatched_rule, attention_unresolved, swapped_layout, above_peak, unfused_attention, explicit_mask,
+    fp32_attention, faster_backend, mixed_backends, padded_head_dim, copies_in_attention, unknown_peak, inexact_flops,
 )  # fmt: skip
