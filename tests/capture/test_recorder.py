@@ -59,7 +59,7 @@ def test_a_folder_gets_a_file_per_cycle_and_the_planned_steps_run(tmp_path, read
     paths = record(lambda: calls.append(attend()), tmp_path / "out", options)
     assert [path.name for path in paths] == ["rank0.cycle1.json.gz", "rank0.cycle2.json.gz"]
     assert len(calls) == options.total_steps == 25
-    assert [step["name"] for step in read(paths[1]).steps] == ["ProfilerStep#18", "ProfilerStep#19"]
+    assert [step["name"] for step in read(paths[1]).steps] == ["ProfilerStep#23", "ProfilerStep#24"]
 
 
 def test_nothing_is_overwritten_unless_asked(tmp_path):
@@ -90,7 +90,7 @@ def test_variants_take_turns_and_all_are_timed_before_any_is_profiled(tmp_path, 
     paths = record_steps(steps, {name: tmp_path / name for name in steps}, replace(QUICK, timed=10))
     assert "".join(log) == "ab" + "a" * 6 + "b" * 12 + "a" * 6 + "a" * 8 + "b" * 8 + "ab" + "aAA" + "bBB"
     assert read(paths["a"][0]).recorded["step_ms"] == [3.0] * 10
-    assert read(paths["b"][0]).recorded["host_issue_ms"] == [7.0] * 3
+    assert read(paths["b"][0]).recorded["host_issue_ms"] == [7.0] * 8
 
 
 def test_time_inside_a_loader_is_stored(tmp_path, read, monkeypatch):
