@@ -31,8 +31,7 @@ class CallTimes:
 
         first = np.full(calls, -1)
         first[call[::-1]] = inside[::-1]
-        delay_ns = np.maximum(study.host.work_start_ns - work.launch_ns, 0)
-        self.launch_delay_ns = _or_nan(pick(delay_ns, first), (first >= 0) & timeline.has_launches)
+        self.launch_delay_ns = _or_nan(pick(study.host.launch_delay_ns, first), (first >= 0) & timeline.has_launches)
 
 
 def _or_nan(values: np.ndarray, known: np.ndarray) -> Floats:

@@ -87,6 +87,11 @@ class Host:
         )
         self.communicating = self.collectives & quiet
 
+    @property
+    def launch_delay_ns(self) -> Ints:
+        """From the launch of each piece of work to its start."""
+        return np.maximum(self.work_start_ns - self._timeline.work.launch_ns, 0)
+
     def _driving_lanes(self) -> Mask:
         timeline, events = self._timeline, self._timeline.events
         launches = np.bincount(events.lane[timeline.work.launch], minlength=len(events.lanes))

@@ -20,6 +20,11 @@ CAUSES = (
     "unknown",
 )
 HOST, SYNC, DATA, COMPILE, ALLOCATOR, COMMUNICATION, GAPS, UNKNOWN = range(len(CAUSES))
+CAUSES_OF_BOUND = {
+    "host": ("wait_host", "wait_sync", "wait_compile", "wait_allocator", "kernel_gaps"),
+    "input": ("wait_data",),
+    "communication": ("wait_communication",),
+}
 
 SMALL_GAP_NS = 100_000  # queued work that starts later than this was held up by something that the trace does not show
 NORMAL_GAP_NS = 3_000

@@ -7,7 +7,7 @@ import msgspec
 
 from traceattn.analysis.breakdown import communication
 from traceattn.analysis.budget import PARTS
-from traceattn.analysis.results import Communication, Finding, Rank, Summary
+from traceattn.analysis.results import FINDING_KINDS, Communication, Finding, Rank, Summary
 from traceattn.analysis.study import Study
 from traceattn.analysis.wording import counted, label, ms, percent
 
@@ -130,7 +130,7 @@ def describe_job(focus: Summary, ranks: Sequence[Rank], unreadable: Sequence[str
             "With packed sequences, balance the sum of squared lengths between ranks."
         )
         findings.append(Finding(code="attention-imbalance", text=text, kind="note", table="ranks"))
-    every = sorted((*findings, *focus.findings), key=lambda finding: ("doubt", "advice", "note").index(finding.kind))
+    every = sorted((*findings, *focus.findings), key=lambda finding: FINDING_KINDS.index(finding.kind))
     return msgspec.structs.replace(
         focus, verdict=verdict, findings=tuple(every), ranks=tuple(ranks),
         straggler=found[0].rank if found else None, straggler_cause=found[1] if found else None,

@@ -10,6 +10,7 @@ from traceattn.attention.dispatch import Alternative
 from traceattn.attention.shape import Shape
 
 SCHEMA = 1
+FINDING_KINDS = ("doubt", "advice", "note")  # in the order shown
 
 
 class StepTimes(Struct, frozen=True, kw_only=True):

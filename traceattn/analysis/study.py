@@ -9,7 +9,7 @@ import numpy as np
 
 from traceattn.analysis.budget import PARTS, WORK_PARTS, split_steps
 from traceattn.analysis.host import Host
-from traceattn.analysis.idle import CAUSES, blame_idle
+from traceattn.analysis.idle import CAUSES, CAUSES_OF_BOUND, blame_idle
 from traceattn.analysis.prediction import Predictor, make_prediction
 from traceattn.analysis.replay import Replay
 from traceattn.analysis.results import Prediction
@@ -164,14 +164,8 @@ def _bound(busy_ms: float, step_ms: float, waits_ms: dict[str, float]) -> str:
         return "device"
     if busy_ms > WAITING_BOUND_SHARE * step_ms:
         return "mixed"
-    by_bound = {
-        "unknown": waits_ms["unknown"],
-        "host": sum(
-            waits_ms[cause] for cause in ("wait_host", "wait_sync", "wait_compile", "wait_allocator", "kernel_gaps")
-        ),
-        "input": waits_ms["wait_data"],
-        "communication": waits_ms["wait_communication"],
-    }
+    by_bound = {"unknown": waits_ms["unknown"]}
+    by_bound |= {bound: sum(waits_ms[cause] for cause in causes) for bound, causes in CAUSES_OF_BOUND.items()}
     return max(by_bound, key=by_bound.__getitem__)
 
 

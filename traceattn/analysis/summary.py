@@ -9,12 +9,11 @@ from traceattn.analysis.findings import find_all
 from traceattn.analysis.mfu import measure_mfu
 from traceattn.analysis.results import AttentionSummary, Environment, StepTimes, Summary
 from traceattn.analysis.study import Study
-from traceattn.analysis.wording import gain, gain_range, percent
+from traceattn.analysis.wording import WAITING_FOR, gain, gain_range, percent
 from traceattn.timeline.categories import Category
 
 STANDARD_SCENARIOS = ("attention=2", "attention=inf")
 HOST_LIMIT_SHARE = 0.75  # of attention's time; if a free attention saves less, the verdict says why
-_WAITING_FOR = {"host": "the host", "input": "data", "communication": "other ranks"}
 
 
 def summarise(study: Study, source: str) -> Summary:
@@ -85,7 +84,7 @@ def _verdict(study: Study, attention: AttentionSummary) -> str:
         return "Attention seems to run here, but its time cannot be separated."
     if study.is_incomplete:
         return f"Attention is {percent(attention.share_of_device)} of the work that this incomplete trace still holds."
-    waits_for = _WAITING_FOR.get(study.bound)
+    waits_for = WAITING_FOR.get(study.bound)
     if not attention.calls:
         return "This trace shows no attention." + (f" The GPU mostly waits for {waits_for}." if waits_for else "")
     at_least = "at least " if study.unresolved.any() else ""

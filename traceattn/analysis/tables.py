@@ -84,7 +84,7 @@ def kernels_table(study: Study) -> Columns:
         "start_ms": _since_start_ms(study, work.start_ns),
         "duration_us": work.duration_ns / 1e3,
         "launch_ms": _since_start_ms(study, work.launch_ns) * launched,
-        "launch_delay_us": np.maximum(study.host.work_start_ns - work.launch_ns, 0) / 1e3 * launched,
+        "launch_delay_us": study.host.launch_delay_ns / 1e3 * launched,
         "queue_depth": study.host.queue_depth * launched,
     }
 

@@ -11,6 +11,7 @@ PART_LABELS = {
     "other": "other kernels",
     "run_to_run": "difference between runs",
 }
+WAITING_FOR = {"host": "the host", "input": "data", "communication": "other ranks"}  # by bound
 
 
 def label(part: str) -> str:

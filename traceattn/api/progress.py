@@ -34,7 +34,3 @@ def progress_bar() -> Iterator[Callable[[str, int, int], None] | None]:
 
     with ExitStack() as stack:
         yield update
-
-
-def say(text: str) -> None:
-    print(f"traceattn: {text}", file=sys.stderr, flush=True)

@@ -11,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
+from traceattn.capture.destination import file_suffix
 from traceattn.capture.options import Options
 from traceattn.errors import TraceError
 
@@ -74,7 +75,7 @@ def record(
 def _variant_path(path: Path, name: str) -> Path:
     """`traces/flash/` for a folder, and `run.flash.json.gz` for a file."""
     safe = re.sub(r"[^\w=+-]", "_", str(name)) or "_"
-    suffix = None if path.is_dir() else re.search(r"(?i)(\.json)?(\.gz|\.xz|\.zst)$|\.json$", path.name)
+    suffix = file_suffix(path)
     return path.with_name(f"{path.name[: suffix.start()]}.{safe}{suffix[0]}") if suffix else path / safe
 
 

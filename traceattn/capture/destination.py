@@ -13,6 +13,11 @@ _SUFFIX = re.compile(r"(\.json(\.(gz|xz|zst))?|\.gz|\.xz|\.zst)$", re.IGNORECASE
 RANK_FILES_WAIT_S = 60.0
 
 
+def file_suffix(path: Path) -> re.Match[str] | None:
+    """The suffix that makes `path` a trace file; None for a folder."""
+    return None if path.is_dir() else _SUFFIX.search(path.name)
+
+
 class Destination:
     """A folder gets `rank0.json.gz`, or `rank0.cycle1.json.gz`. A file gets those infixes only where it needs them."""
 
@@ -20,7 +25,7 @@ class Destination:
         # Absolute, since the step may change the working directory.
         path = Path(path).expanduser().absolute()
         self._options = options
-        suffix = None if path.is_dir() else _SUFFIX.search(path.name)
+        suffix = file_suffix(path)
         self._folder = path.parent if suffix else path
         self._stem = path.name[: suffix.start()] if suffix else None
         self._suffix = suffix.group() if suffix else ".json.gz"

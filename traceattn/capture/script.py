@@ -15,12 +15,10 @@ from traceattn.capture.destination import Destination
 from traceattn.capture.importing import after_import
 from traceattn.capture.options import Options, Progress, silent
 from traceattn.capture.ranks import process_group, rank, world_size
-from traceattn.errors import TraceError
+from traceattn.errors import INTERRUPTED, TraceError
 
 if TYPE_CHECKING:
     from traceattn.capture.following import Follower
-
-INTERRUPTED = 130  # what a shell reports for Ctrl-C
 
 
 class RecordingOver(BaseException):

@@ -6,10 +6,8 @@ import click
 
 from traceattn.cli import benchmark, reading, recording
 from traceattn.cli.output import UNUSABLE_INPUT, tell
-from traceattn.errors import TraceError
+from traceattn.errors import INTERRUPTED, TraceError
 from traceattn.version import __version__
-
-INTERRUPTED = 130
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})

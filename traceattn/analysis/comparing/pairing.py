@@ -60,13 +60,13 @@ def _work(call: Call) -> tuple[int | None, ...]:
     return (shape.batch or 0) * (shape.heads or 1), shape.q_len, shape.kv_len, shape.head_dim
 
 
-def _tokens(summary: Summary) -> dict[tuple[str, int | None], float]:
-    """Query vectors per step, which packing sequences into one call does not change."""
-    tokens: defaultdict[tuple[str, int | None], float] = defaultdict(float)
+def _tokens(summary: Summary) -> dict[int | None, float]:
+    """Query vectors per step by head dim, which packing sequences into one call does not change."""
+    tokens: defaultdict[int | None, float] = defaultdict(float)
     for call in summary.attention.calls:
         shape = call.shape
         if call.phase == "forward" and not call.recomputed:
-            tokens[call.phase, shape.head_dim] += (
+            tokens[shape.head_dim] += (
                 call.count * (shape.heads or 1) * (shape.q_tokens or (shape.batch or 0) * (shape.q_len or 0))
             )
     return tokens

@@ -5,19 +5,14 @@ from dataclasses import dataclass
 from traceattn.analysis.budget import WORK_PARTS
 from traceattn.analysis.comparing import pairing
 from traceattn.analysis.comparing.results import CallPair, Noise, OpChange, Reason
+from traceattn.analysis.idle import CAUSES_OF_BOUND
 from traceattn.analysis.results import Summary
-from traceattn.analysis.wording import counted, figure, label, ms, percent, times
+from traceattn.analysis.wording import WAITING_FOR, counted, figure, label, ms, percent, times
 
 SAME_SPEED_SHARE = 0.03  # attention times closer than this are level
 SAME_KERNEL_SPEED_SHARE = 0.1  # the same kernel moves more than that with the GPU's clock and temperature
 SMALL_SHARE = 1 / 3
 FEWER_LAUNCHES_SHARE = 0.05
-
-_WAITS = {
-    "host": ("the host", ("wait_host", "wait_sync", "wait_compile", "wait_allocator", "kernel_gaps")),
-    "input": ("data", ("wait_data",)),
-    "communication": ("other ranks", ("wait_communication",)),
-}
 
 
 @dataclass(frozen=True)
@@ -114,8 +109,8 @@ def _attention_reasons(evidence: Evidence, before_ms: float, after_ms: float) ->
         ]
 
     little = gained_ms < saved_ms / 2
-    if base.bound in _WAITS and (little or not evidence.noise.significant):
-        whom, causes = _WAITS[base.bound]
+    if base.bound in CAUSES_OF_BOUND and (little or not evidence.noise.significant):
+        whom, causes = WAITING_FOR[base.bound], CAUSES_OF_BOUND[base.bound]
         waiting = sum(evidence.base_budget_ms[cause] for cause in causes) / (evidence.base_ms or 1)
         text = (
             f"The step is {base.bound}-bound: the GPU waited for {whom} for {percent(waiting)} of the base step, so "

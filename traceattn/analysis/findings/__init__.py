@@ -1,14 +1,12 @@
 """What is worth telling the user. One finding is one function, and quotes the measurement that set it off."""
 
 from traceattn.analysis.findings import attention, data, waiting
-from traceattn.analysis.results import Finding, Summary
+from traceattn.analysis.results import FINDING_KINDS, Finding, Summary
 from traceattn.analysis.study import Study
-
-_KINDS = ("doubt", "advice", "note")
 
 
 def find_all(study: Study, summary: Summary) -> tuple[Finding, ...]:
     """Doubts first, then advice by predicted gain, then notes."""
     rules = (*data.RULES, *attention.RULES, *waiting.RULES)
     found = [finding for rule in rules if (finding := rule(study, summary))]
-    return tuple(sorted(found, key=lambda finding: (_KINDS.index(finding.kind), -(finding.gain or 0))))
+    return tuple(sorted(found, key=lambda finding: (FINDING_KINDS.index(finding.kind), -(finding.gain or 0))))
