@@ -1,4 +1,4 @@
-"""What limits a step: the device, the host, the input or other ranks."""
+"""What limits a step: the device, the host, the input, other ranks, or copies between the host and the device."""
 
 from traceattn.results.terms import Bound, Budget, Part
 
@@ -12,14 +12,14 @@ CAUSES_OF_BOUND: dict[Bound, tuple[Part, ...]] = {
 }
 
 
-def bound_of(busy_ms: float, step_ms: float, budget_ms: Budget) -> Bound:
-    """A collective that no computation hides is waiting, though its kernel keeps the device busy."""
-    computing_ms = busy_ms - budget_ms["communication"]
+def bound_of(busy_ms: float, step_ms: float, budget_ms: Budget, exposed_transfer_ms: float = 0.0) -> Bound:
+    """A collective or a transfer that no computation hides is waiting, though it keeps the device busy."""
+    computing_ms = busy_ms - budget_ms["communication"] - exposed_transfer_ms
     if computing_ms >= DEVICE_BOUND_SHARE * step_ms:
         return "device"
     if computing_ms > WAITING_BOUND_SHARE * step_ms:
         return "mixed"
-    waits_ms: dict[Bound, float] = {"unknown": budget_ms["unknown"]}
+    waits_ms: dict[Bound, float] = {"unknown": budget_ms["unknown"], "transfer": exposed_transfer_ms}
     waits_ms |= {bound: sum(budget_ms[cause] for cause in causes) for bound, causes in CAUSES_OF_BOUND.items()}
     return max(waits_ms, key=waits_ms.__getitem__)
 

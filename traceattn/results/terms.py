@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-Bound = Literal["device", "mixed", "host", "input", "communication", "unknown"]
+Bound = Literal["device", "mixed", "host", "input", "communication", "transfer", "unknown"]
 
 # A doubt undermines the verdict, advice is something to change, and a note is neither. They are shown in this order.
 FindingKind = Literal["doubt", "advice", "note"]
