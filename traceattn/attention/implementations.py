@@ -256,5 +256,5 @@ IMPLEMENTATIONS: tuple[Implementation, ...] = (
 LOOK_ALIKES = (
     r"(?i)reshape_and_cache|concat_and_cache|kv_?cache_(write|append)|copy_to_kv_cache|AppendPagedKVCache|kv_indices"
     r"|rotary|[_:]rope|MLARope|rms_?norm|layer_?norm|act_and_mul|SamplingFrom|OnlineSoftmax|cross_entropy"
-    r"|quantize_with_block_size|gated_delta|gdn_attention|linear_attention"
+    r"|quantize_with_block_size"
 )

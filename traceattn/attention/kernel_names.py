@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from traceattn.attention.demangling import demangled, is_mangled, qualified_name
 from traceattn.attention.implementations import IMPLEMENTATIONS, LOOK_ALIKES, Implementation
+from traceattn.attention.linear import LINEAR_KERNEL
 from traceattn.attention.prefilter import may_match
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import Phase
@@ -83,7 +84,8 @@ def role_of(name: str) -> Role | None:
 
 
 def is_look_alike(name: str) -> bool:
-    return role_of(name) is None and re.search(LOOK_ALIKES, without_parameters(name).split("<")[0]) is not None
+    head = without_parameters(name).split("<")[0]
+    return role_of(name) is None and re.search(f"{LOOK_ALIKES}|{LINEAR_KERNEL}", head) is not None
 
 
 def template_arguments(name: str, template: str) -> list[str]:

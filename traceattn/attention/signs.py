@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from traceattn.attention.kernel_names import is_look_alike, role_of, without_parameters
+from traceattn.attention.linear import linear_attention_work
 from traceattn.kineto.events import Ints, Kind, Mask
 from traceattn.timeline.categories import Category
 from traceattn.timeline.model import Timeline
@@ -35,7 +36,7 @@ def unexplained_work(timeline: Timeline, category: Ints) -> Mask:
     unexplained[unexplained] = ~events.map_names(rows[unexplained], _says_otherwise, bool)
     by_op = unexplained & (op >= 0)
     unexplained[by_op] = ~events.named(op[by_op], _OPS_OF_OTHER_WORK)
-    return unexplained
+    return unexplained & ~linear_attention_work(timeline, category)
 
 
 def repeated_work(timeline: Timeline, is_attention: Mask) -> Mask:

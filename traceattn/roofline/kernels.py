@@ -2,7 +2,7 @@
 
 import re
 from enum import IntFlag, auto
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 
 class Trait(IntFlag):
@@ -27,6 +27,28 @@ SIZED_BY_GRID = Trait.OVER_LISTS | Trait.PICKS_ELEMENTS | Trait.PICKS_ROWS
 # cuBLAS and cuDNN name the instruction's tile (s1688) or the input type. Tensile marks AMD's XF32 with MX.
 _TENSOR_CORES = re.compile(r"tf32|tensorop|s168[48]|s16816|^nvjet|^Cijk_.*_S_MX_|xf32")
 _PLAIN_CORES = re.compile(r"simt|ffma|sgemm|scudnn|gemmSN|gemv|^Cijk_.*_S_?B_|f32f32_f32f32")
+NamedDtype = Literal["narrow", "fp32", "fp64"]  # narrow is 16 bits or fewer
+
+# The first that matches is taken, since a narrow kernel also names the fp32 in which it accumulates. nvjet and Tensile
+# give each type one letter, and CUTLASS names no input type where that is fp32.
+_DTYPE_IN_NAME: tuple[tuple[NamedDtype, re.Pattern[str]], ...] = (
+    (
+        "narrow",
+        re.compile(
+            r"(?i:bf16|bfloat16|fp?16|half|e4m3|e5m2|e2m1|fp[48]|int8)|hgemm|hcudnn|_[hi](884|1688|16816|16832|8816)"
+            r"|s884|s16816|_i8i8|^nvjet_(sm\d+_)?[htqr]|^Cijk_[A-Za-z]+_[A-Za-z]+_([HB]|F8|I8)"
+        ),
+    ),
+    ("fp64", re.compile(r"dgemm|f64|_d884|\bdouble\b|^Cijk_[A-Za-z]+_[A-Za-z]+_D")),
+    (
+        "fp32",
+        re.compile(
+            r"[tx]f32|sgemm|scudnn|f32f32_f32f32|s1688(gemm|fprop|[dw]grad)|simt_s(fprop|[dw]grad)"
+            r"|(gemv|gemmSN|gemmk1|grad_(alg\d_)?engine|conv)[^(]*\bfloat\b|^nvjet_(sm\d+_)?s"
+            r"|^Cijk_[A-Za-z]+_[A-Za-z]+_S"
+        ),
+    ),
+)
 _LEAVES_DEVICE = re.compile(r"^Memcpy ([HP]to[DP]|DtoH)|^Copy(HostToDevice|DeviceToHost)")
 _LIST_ELEMENT = re.compile(
     r"(?:Functor|CatArrayBatchedCopy\w*)<[^<>]*?(c10::BFloat16|c10::Half|float|double|OpaqueType<[1248])"
@@ -57,6 +79,11 @@ def traits_of(kernel_name: str) -> Trait:
     if _TENSOR_CORES.search(kernel_name):
         return Trait.TENSOR_CORES
     return Trait.PLAIN_CORES if _PLAIN_CORES.search(kernel_name) else Trait(0)
+
+
+def dtype_in_name(kernel_name: str) -> NamedDtype | None:
+    """Of the inputs of a matmul or convolution. Inside a CUDA graph, nothing else gives it."""
+    return next((dtype for dtype, pattern in _DTYPE_IN_NAME if pattern.search(kernel_name)), None)
 
 
 class Kernels(NamedTuple):

@@ -2,11 +2,25 @@
 
 import re
 
+# Kernels that send tokens to the experts on other ranks, and bring them back.
+_EXPERT_EXCHANGE = "|".join(
+    (
+        r"(deep_?|hybrid_|\b)ep::|(inter|intra)node(_ll)?(::|\d+)",  # DeepEP; its forks rename the outer namespace
+        r"\b(dispatch|combine)Kernel<|a2a_(dispatch|combine)",  # pplx
+        r"mori::moe::|(?-i:(?<![A-Za-z])Ep(Dispatch|Combine))",  # MoRI
+        r"moe_comm::|moeA2A\w*(Dispatch|Combine)",  # TensorRT-LLM and FlashInfer
+    )
+)
+_LIBRARY = r"msccl|oneccl|(nv|roc_?)shmem|mori::shmem|symmetric_memory::|multimem_|userbuffers|quickreduce"
+_OPERATION = (
+    r"cross_device_reduce|(?-i:(?<![A-Za-z])(all_?[rR]educe|ALL_?REDUCE)|All_?[rR]educe)"
+    # A matmul that is fused with one of these stays a matmul.
+    r"|^(?!.*(gemm|matmul)).*?((?<![a-z])|(?-i:(?=[AR])))(all_?(to|2)_?all|all_?gather|reduce_?scatter)"
+)
 # Kernels that exchange data with other ranks, or wait for them. Inductor names its own kernels after the ops around
-# them, such as all_reduce, so those are left out.
+# them, such as all_reduce, so those are left out. DeepEP's layout kernel only counts this rank's tokens.
 COLLECTIVE_KERNEL = (
-    r"(?i)^(?!triton_)(?:(void )?[nr]ccl|.*?(msccl|oneccl|cross_device_reduce|deep_ep::|nvshmem|symmetric_memory::"
-    r"|multimem_|userbuffers|(?-i:(?<![A-Za-z])(all_?[rR]educe|ALL_?REDUCE)|All_?[rR]educe)))"
+    rf"(?i)^(?!triton_|.*get_dispatch_layout)(?:(void )?[nr]ccl|.*?({_LIBRARY}|{_OPERATION}|{_EXPERT_EXCHANGE}))"
 )
 DESCRIBING_OP = r"^record_param_comms$"  # it carries the group and the size
 DEVICE_ANNOTATION = r"^[nrx]ccl:[^:]"  # around the launch
@@ -25,7 +39,7 @@ _SPELLINGS = (
     ("reduce_scatter", r"reduce_?scatter|userbuffers\w*_rs(_|\b)"),
     ("all_gather", r"all_?gather|userbuffers\w*_ag(_|\b)"),
     ("all_reduce", r"all_?reduce|cross_device_reduce|userbuffers\w*_sum"),
-    ("all_to_all", r"all_?(to|2)_?all|deep_ep::"),
+    ("all_to_all", rf"all_?(to|2)_?all|{_EXPERT_EXCHANGE}"),
     ("broadcast", r"broadcast"),
     (SEND_RECEIVE, r"sendrecv|userbuffers_pu(sh|ll)|(put|wait)_signal"),
     (SEND, r"(\b|_)send"),

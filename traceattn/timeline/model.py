@@ -1,4 +1,4 @@
-"""One process and its device, linked."""
+"""One process and its devices, linked."""
 
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -13,12 +13,16 @@ from traceattn.timeline.autograd import ENGINE_PREFIX, Autograd, link_autograd
 from traceattn.timeline.graphs import add_captured_ops, launch_times_ns
 from traceattn.timeline.intervals import Intervals, distinct, pick
 from traceattn.timeline.launches import find_launches, has_borrowed_launch, launches_without_work
+from traceattn.timeline.partition import MINOR_DEVICE_SHARE
 from traceattn.timeline.spans import Places, Spans
 from traceattn.timeline.steps import HostSteps, find_steps
 from traceattn.timeline.warmup import find_warmup
 
 # device: kernels are the work. cpu: nothing was launched, so ops are. lost: launches, but no device events.
 Mode = Literal["device", "cpu", "lost"]
+
+# Of the sum of the GPUs' busy times to the time for which any is busy. Chosen: they still update their weights at once.
+TAKING_TURNS_RATIO = 1.2
 
 # Ops that only wrap other ops, and so make a poor name for what ran.
 _WRAPPER = (
@@ -129,6 +133,40 @@ class Timeline:
             return Device("CPU")
         used = self.events.lanes[self.events.lane[self.work.row[0]]][0] if len(self.work) else ""
         return devices.get(used) or next(iter(devices.values()), Device())
+
+    @cached_property
+    def busy_by_gpu(self) -> dict[str, Intervals]:
+        """For each GPU that has a part in the steps, by its id in the trace."""
+        if self.mode != "device":
+            return {}
+        work = self.work
+        ids, gpu_of_lane = np.unique([process for process, _ in self.events.lanes], return_inverse=True)
+        gpu = gpu_of_lane[self.events.lane[work.row]]
+        pieces = np.bincount(gpu)
+        return {
+            str(ids[one]): Intervals.union(work.start_ns[gpu == one], work.end_ns[gpu == one])
+            for one in np.flatnonzero(pieces > MINOR_DEVICE_SHARE * pieces.max(initial=0))
+        }
+
+    @property
+    def gpus_take_turns(self) -> bool:
+        """As in a model that is split by layers."""
+        each_ns = [busy.total_ns for busy in self.busy_by_gpu.values()]
+        return len(each_ns) > 1 and sum(each_ns) < TAKING_TURNS_RATIO * self.busy.total_ns
+
+    @cached_property
+    def work_queue(self) -> Ints:
+        """Work with the same number runs in order: that of one stream, or of the main streams of GPUs that take turns.
+
+        Each such GPU needs the result of the one before, which the trace does not show where a sync came between.
+        """
+        lane, lanes = self.events.lane[self.work.row], self.events.lanes
+        if not self.gpus_take_turns:
+            return lane
+        least_used_first = np.argsort(np.bincount(lane), kind="stable").tolist()
+        main_lane = {lanes[one][0]: one for one in least_used_first}
+        main_lanes = [main_lane[gpu] for gpu in self.busy_by_gpu]
+        return np.where(np.isin(lane, main_lanes), main_lanes[0], lane)
 
     @cached_property
     def clock_skew_ns(self) -> int:

@@ -1,4 +1,4 @@
-"""Splitting a trace of several devices or processes into one trace for each."""
+"""Splitting a trace of several processes into one trace for each."""
 
 import re
 from dataclasses import replace
@@ -11,10 +11,11 @@ from traceattn.kineto.reader import Trace
 from traceattn.timeline.launches import lookup
 
 MINOR_DEVICE_SHARE = 0.01  # a device that only sees a stray copy is no member of the job
+REPEATED_ID_SHARE = 0.5  # of the work on a device; within one process, only a graph or a copy spans two GPUs
 
 
 def split_trace(trace: Trace) -> list[Trace]:
-    """One trace per pair of process and device, each with a rank of its own if there are several."""
+    """One trace per process, with all the GPUs that it drives, and a rank of its own if there are several."""
     events = trace.events
     number = numbering()
     process_of_lane = np.array([number[pid] for pid, _ in events.lanes], np.int32)
@@ -29,15 +30,14 @@ def split_trace(trace: Trace) -> list[Trace]:
 
     members: list[tuple[int, Ints]] = []  # the process that names it, and its rows
     host_rows: dict[int, Ints] = {host: np.flatnonzero(on_host & (process == host)) for host in hosts.tolist()}
-    if not len(devices):
+    work_of_device = {device: np.flatnonzero(on_device & (process == device)) for device in devices.tolist()}
+    if not host_rows:
+        members = list(work_of_device.items())
+    elif not len(devices):
         members = list(host_rows.items())
-    for device in devices.tolist():
-        work = np.flatnonzero(on_device & (process == device))
-        for host, rows in _hosts_of(events, work, host_rows).items() if host_rows else [(device, work)]:
-            others = on_device & (process != device)
-            members.append(
-                (host, np.append(_without_launches_of(events, host_rows.get(host, work[:0]), others, rows), rows))
-            )
+    else:
+        for host, work in _work_by_process(events, list(work_of_device.values()), host_rows):
+            members.append((host, np.append(_without_other_launches(events, host_rows[host], work), work)))
     if len(members) == 1:
         return [replace(trace, events=events.take(members[0][1]))]
     ranks = [_rank(trace, pids[host]) for host, _ in members]
@@ -54,9 +54,24 @@ def _rank(trace: Trace, pid: str) -> int | None:
     return int(named[1]) if named else trace.rank_of_process.get(pid)
 
 
-def _without_launches_of(events: Events, host: Ints, others: np.ndarray, own: Ints) -> Ints:
-    """A process's events, less its launches onto other devices, which would count as lost."""
-    elsewhere = np.setdiff1d(events.correlation[others], events.correlation[own])
+def _work_by_process(events: Events, work_by_device: list[Ints], host_rows: dict[int, Ints]) -> list[tuple[int, Ints]]:
+    """Ranks in containers can have the same process id. Unlike one process's GPUs, they repeat correlation ids."""
+    found: list[tuple[int, Ints]] = []
+    for on_device in work_by_device:
+        for host, work in _hosts_of(events, on_device, host_rows).items():
+            for index, (other_host, other_work) in enumerate(found):
+                repeated_share = np.isin(events.correlation[work], events.correlation[other_work]).mean()
+                if other_host == host and repeated_share < REPEATED_ID_SHARE:
+                    found[index] = (host, np.sort(np.append(other_work, work)))
+                    break
+            else:
+                found.append((host, work))
+    return found
+
+
+def _without_other_launches(events: Events, host: Ints, own: Ints) -> Ints:
+    """A process's events, less its launches of work that is not kept with it, which would count as lost."""
+    elsewhere = np.setdiff1d(events.correlation[events.is_device_work], events.correlation[own])
     return host[(events.kind[host] != Kind.RUNTIME) | ~np.isin(events.correlation[host], elsewhere)]
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from traceattn.attention.compiled import builds_causal_mask
 from traceattn.attention.kernel_names import short_name
+from traceattn.attention.linear import linear_attention_work
 from traceattn.attention.signs import repeated_work, unexplained_work
 from traceattn.explain.findings.advice import Where
 from traceattn.explain.sections.attention import total_device_ms
@@ -14,6 +15,7 @@ from traceattn.results.advice import Finding
 from traceattn.results.attention import Call
 from traceattn.results.report import Summary
 from traceattn.results.terms import FindingKind
+from traceattn.results.units import share_of
 from traceattn.results.wording import figure, ms, percent
 
 COPIES_SHARE = 0.1  # of a fused call's time
@@ -40,6 +42,21 @@ def no_attention(study: Study, summary: Summary) -> Finding | None:
         "name it with --attention-kernel or --attention-range."
     )
     return Finding(code="no-attention", text=text, kind="note", table="kernels")
+
+
+def linear_attention(study: Study, _: Summary) -> Finding | None:
+    timeline = study.timeline
+    is_linear = linear_attention_work(timeline, study.category)
+    if not (linear_ns := float(timeline.work.duration_ns[is_linear].sum())):
+        return None
+    share = percent(share_of(linear_ns, float(timeline.work.duration_ns.sum())))
+    whole = "op time" if timeline.mode == "cpu" else "GPU's work"
+    kernels = tuple(one.kernel for one in top_kernels(study, is_linear))
+    text = (
+        f"Linear attention (a delta rule or a scan) takes {ms(timeline.per_step_ms(linear_ns))}, {share} of the "
+        f"{whole}{f', led by {short_name(kernels[0])}' if kernels else ''}. It is not counted as attention."
+    )
+    return Finding(code="linear-attention", text=text, kind="note", table="kernels", where={"kernel": kernels})
 
 
 def unmatched_rule(study: Study, _: Summary) -> Finding | None:
@@ -227,7 +244,7 @@ def inexact_flops(study: Study, summary: Summary) -> Finding | None:
 
 
 RULES = (
-    no_attention, unmatched_rule, attention_unresolved, unclassified_kernel, repeated_kernels,
+    no_attention, linear_attention, unmatched_rule, attention_unresolved, unclassified_kernel, repeated_kernels,
     swapped_layout, above_peak, compiled_mask, mixed_backends, padded_head_dim, copies_in_attention, unknown_peak,
     inexact_flops,
 )  # fmt: skip

@@ -105,4 +105,23 @@ def uneven_steps(study: Study, summary: Summary) -> Finding | None:
     return Finding(code="uneven-steps", kind="note", text=text, table="steps")
 
 
-RULES = (cold_start, graph_capture, serving_phases, inferred_steps, uneven_steps)
+def several_gpus(study: Study, _: Summary) -> Finding | None:
+    timeline = study.timeline
+    if len(busy_by_gpu := timeline.busy_by_gpu) < 2:
+        return None
+    busy_ms = [timeline.per_step_ms(busy.total_ns) for busy in busy_by_gpu.values()]
+    least, most = (percent(share_of(one, study.traced.ms)) for one in (min(busy_ms), max(busy_ms)))
+    how = "take turns" if timeline.gpus_take_turns else "overlap"
+    text = (
+        f"One process drives {len(busy_ms)} GPUs, which {how}: each is busy for "
+        f"{most if least == most else f'{least} to {most}'} of the traced step. Work is summed over them, and the step "
+        "counts as busy while any of them is."
+    )
+    devices = timeline.trace.header.devices
+    if len({devices[gpu].name for gpu in busy_by_gpu if gpu in devices}) > 1:
+        text += f" They differ, but all are held to the peaks of the {timeline.device.name}."
+        return Finding(code="several-gpus", kind="doubt", text=text)
+    return Finding(code="several-gpus", kind="note", text=text)
+
+
+RULES = (cold_start, graph_capture, serving_phases, inferred_steps, uneven_steps, several_gpus)

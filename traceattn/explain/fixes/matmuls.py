@@ -1,14 +1,17 @@
-"""What a matmul would take in another dtype, or with aligned dimensions."""
+"""The precision that matmuls ran in, and what they would take in another dtype, or with aligned dimensions."""
 
 import math
 from dataclasses import replace
 from typing import Literal
 
+import numpy as np
+
 from traceattn.explain.fixes.work import StepWork
 from traceattn.kineto.events import Floats, Mask
 from traceattn.kineto.inputs import ELEMENT_BYTES
 from traceattn.replay import constants
-from traceattn.roofline.kernels import ran_on_tf32, traits_of
+from traceattn.roofline.families import PRODUCTS
+from traceattn.roofline.kernels import NamedDtype, dtype_in_name, ran_on_tf32, traits_of
 from traceattn.roofline.kinds import OpKind
 from traceattn.timeline.categories import Category
 
@@ -16,15 +19,49 @@ Precision = Literal["half", "tf32"]
 
 HALF_DTYPES = ("bf16", "fp16")
 ALIGNMENT_BYTES = 16  # what the fast tensor-core kernels need at the start of every row
+AUTOCAST_ON_SHARE = 0.02  # of the FLOPs in 16 bits; above it, the model already has mixed precision
+BLIND_AUTOCAST_ON_SHARE = 0.1  # the same, of the time
 _ITEM_BYTES = {"half": 2, "tf32": 4}
 _MATRIX_ARGUMENTS = 3
 
 
+def _named_as(work: StepWork, dtype: NamedDtype) -> Mask:
+    """Matmuls and convolutions whose kernel's name gives this dtype, where no op gives one, as in a CUDA graph."""
+    has_dtype = work.ops_where(lambda kind: kind.family in PRODUCTS and kind.dtype is not None)
+    named = np.isin(work.own_category, (Category.MATMUL, Category.CONVOLUTION)) & ~has_dtype
+    named[named] = work.timeline.events.map_names(work.work.row[named], lambda name: dtype_in_name(name) == dtype, bool)
+    return named
+
+
+def fp32_products(work: StepWork) -> Mask:
+    """Matmuls and convolutions on fp32 tensors, with TF32 or without."""
+    by_op = work.ops_where(lambda kind: kind.family in PRODUCTS and kind.dtype == "fp32")
+    return by_op | _named_as(work, "fp32") | without_tensor_cores(work)
+
+
 def without_tensor_cores(work: StepWork) -> Mask:
-    """fp32 matmuls that TF32 was not allowed for. Without ops, as in a CUDA graph, the kernel's name tells."""
+    """fp32 matmuls that TF32 was not allowed for."""
     by_name = work.timeline.events.map_names(work.work.row, lambda name: ran_on_tf32(traits_of(name)) is False, bool)
-    by_op = work.ops_where(lambda kind: kind.tf32 is False)
-    return (work.own_category == Category.MATMUL) & (by_op | (by_name & (work.call < 0)))
+    by_op = work.ops_where(lambda kind: kind.tf32 is False) & ~_named_as(work, "narrow") & ~_named_as(work, "fp64")
+    return (work.own_category == Category.MATMUL) & (by_op | (by_name & _named_as(work, "fp32")))
+
+
+def has_mixed_precision(work: StepWork, in_fp32: Mask) -> bool:
+    """Whether part of the model is known to run in 16 bits. A kernel of unknown precision proves nothing.
+
+    It goes by FLOPs, since 16-bit matmuls take little time, and by time for the work that has no shapes.
+    """
+    flops = work.of_ops(lambda kind: kind.flops if kind.family in PRODUCTS else None) * work.share_of_call
+    fp32_flops = float(np.nansum(flops[in_fp32]))
+    other_flops = float(np.nansum(flops[~in_fp32 & (work.category != Category.ATTENTION)]))
+    has_all_flops = not np.isnan(flops[in_fp32]).any()
+    if has_all_flops and other_flops > AUTOCAST_ON_SHARE * fp32_flops:
+        return True
+    narrow = _named_as(work, "narrow")
+    if not (fp32_flops and has_all_flops):
+        narrow |= work.ops_where(lambda kind: kind.family in PRODUCTS and kind.dtype in HALF_DTYPES)
+        narrow |= work.study.attention.work_where(lambda kind: kind.shape.dtype in HALF_DTYPES)[work.window]
+    return work.ms(narrow) > BLIND_AUTOCAST_ON_SHARE * work.ms(in_fp32)
 
 
 def misaligned_size(kind: OpKind, item_bytes: int) -> int | None:

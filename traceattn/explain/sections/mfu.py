@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from traceattn.attention.flops import count_flops
+from traceattn.attention.linear import linear_attention_work
 from traceattn.explain.study import Study
 from traceattn.results.ops import Mfu
 from traceattn.results.wording import percent
@@ -42,13 +43,18 @@ def measure_mfu(study: Study) -> Mfu:
         share = percent(tally.uncounted_ns / tally.total_ns)
         return _unknown(f"{share} of the matmul and attention time has no exact shapes")
 
-    tflops = flops / study.timeline.steps / step_ms / 1e9
+    gpus = len(study.timeline.busy_by_gpu)
+    tflops = flops / gpus / study.timeline.steps / step_ms / 1e9
     main_dtype = max(tally.flops_by_dtype, key=tally.flops_by_dtype.__getitem__)
     peak_tflops = study.peak.tflops(main_dtype) if study.peak else None
     share_of_peak = tflops / peak_tflops if peak_tflops else None
     is_exact = tally.possibly_skipped_flops - tally.surely_skipped_flops <= MAX_VISIBLE_DOUBT * flops
     visible = share_of_peak * (1 - tally.surely_skipped_flops / flops) if share_of_peak and is_exact else None
     notes = [] if study.step.is_true else ["over the traced step, so a lower bound"]
+    if gpus > 1:
+        notes.append(f"the mean of {gpus} GPUs")
+    if linear_attention_work(study.timeline, study.category).any():
+        notes.append("without the FLOPs of linear attention's own kernels")
     if share_of_peak and share_of_peak > 1:
         notes.insert(0, _why_above_peak(share_of_peak * (1 - tally.possibly_skipped_flops / flops)))
     return Mfu(tflops=tflops, share_of_peak=share_of_peak, visible_share_of_peak=visible, note="; ".join(notes) or None)
