@@ -104,3 +104,18 @@ def test_without_ops_pauses_before_new_kernels_are_a_cold_start_only_beside_a_li
     for number, kernel in enumerate(KERNELS):
         paper.launch(kernel, 100 + 50_000 * number, 110 + 50_000 * number, 1000)
     assert ("cold-start" in doubts(paper.figures())) == starts_a_library
+
+
+def convolutions(*launches_us):
+    paper, at = Paper(), 0
+    for launch_us in launches_us:
+        paper.op("aten::cudnn_convolution", at, launch_us + 4).call("cudaLaunchKernel", at + 2, launch_us)
+        paper.work("sm90_xmma_fprop", at + launch_us + 5, 1000)
+        at += launch_us + 1005
+    return paper.figures()
+
+
+def test_one_very_slow_first_call_is_a_cold_start_unless_later_calls_are_as_slow():
+    assert "cold-start" in doubts(convolutions(600_000, 2, 2))
+    assert "cold-start" not in doubts(convolutions(600_000, 2, 600_000))
+    assert "cold-start" not in doubts(convolutions(2, 600_000, 2))

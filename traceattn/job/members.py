@@ -76,9 +76,8 @@ def _member(location: str, part: int, study: Study) -> Member:
 def _steps(study: Study) -> Steps:
     timeline, idle = study.timeline, study.idle
     numbers = step_numbers(timeline)
-    recorded = timeline.warmup.recorded_steps  # the cold ones at its start may have been left out
     return Steps(
-        number=np.arange(recorded - timeline.steps, recorded) if numbers is None else numbers,
+        number=timeline.recorded_step if numbers is None else numbers,
         budget_ms=study.budget_ns / 1e6,
         stall_ms=total_by(idle.step, idle.stalled_ns, timeline.steps) / 1e6,
     )

@@ -16,6 +16,7 @@ from traceattn.timeline.launches import find_launches, has_borrowed_launch, laun
 from traceattn.timeline.partition import MINOR_DEVICE_SHARE
 from traceattn.timeline.spans import Places, Spans
 from traceattn.timeline.steps import HostSteps, find_steps
+from traceattn.timeline.unusual import StepKind, Unusual, with_extra_forward, with_tuning, without_backward
 from traceattn.timeline.warmup import find_warmup
 
 # device: kernels are the work. cpu: nothing was launched, so ops are. lost: launches, but no device events.
@@ -73,10 +74,31 @@ class Timeline:
         if self.mode == "cpu":
             work = self._op_time()
         launch_ns = np.sort(events.start_ns[lost]) if self.mode == "lost" else work.launch_ns
-        self._count(find_steps(self.annotations, self.calls, launch_ns, work.row, self._extent_ns(work)), work, lost)
+        steps = find_steps(self, launch_ns, work.row, self._extent_ns(work))
+        self._count(steps, work, lost)
+        self.recorded_step: Indexes = np.arange(len(steps))  # for each step, its place among all that were found
+        self.left_out: list[Unusual] = []
+
+        # Validation goes first, or a training step would seem cold beside it.
+        self._leave_out("no-backward", without_backward(self), work, lost)
         self.warmup, is_steady = find_warmup(self)
         if self.warmup.are_left_out:
-            self._count(self.host_steps.take(is_steady), work, lost)
+            self._keep(is_steady, work, lost)
+        is_tuning = with_tuning(self)
+        self.always_tunes = bool(is_tuning.all())
+        self._leave_out("tuning", is_tuning, work, lost)
+        self._leave_out("no-grad", with_extra_forward(self), work, lost)
+
+    def _leave_out(self, kind: StepKind, is_of_kind: Mask, work: Work, lost: Rows) -> None:
+        """Unless no work would remain."""
+        if is_of_kind.any() and not is_of_kind[self.step].all():
+            step_ns = self.step_end_ns - self.step_start_ns
+            self.left_out.append(Unusual(kind, int(is_of_kind.sum()), float(step_ns[is_of_kind].mean())))
+            self._keep(~is_of_kind, work, lost)
+
+    def _keep(self, is_kept: Mask, work: Work, lost: Rows) -> None:
+        self.recorded_step = self.recorded_step[is_kept]
+        self._count(self.host_steps.take(is_kept), work, lost)
 
     def _count(self, steps: HostSteps, work: Work, lost: Rows) -> None:
         """Make these the steps that are analysed, and their work the only work that counts."""

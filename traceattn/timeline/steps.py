@@ -1,7 +1,8 @@
 """Where the steps begin and end on the host."""
 
 import re
-from itertools import compress
+from itertools import compress, pairwise
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
@@ -12,9 +13,14 @@ from traceattn.timeline.intervals import Intervals
 from traceattn.timeline.serving import SERVING_STEP, serving_phase
 from traceattn.timeline.spans import Spans
 
+if TYPE_CHECKING:
+    from traceattn.timeline.model import Timeline
+
 OPTIMIZER_STEP = r"^Optimizer\.step#"
 OPTIMIZER_KERNEL = r"multi_tensor_apply|[Ff]used(Adam|Sgd|SGD|Lamb(?!da)|LAMB|Adagrad)"
 STEP_SIZE_TOLERANCE = 0.25  # inferred steps whose launch counts differ by more are not believed
+SAME_PASS_SHARE = 0.9  # of their events, by name. Chosen: a GAN's two passes differ by more, and two batches by less
+MOST_OPTIMIZERS = 4
 SERVER_PAUSE_NS = 100_000_000  # an engine that makes no CUDA call for this long between steps has no requests
 
 
@@ -40,18 +46,82 @@ class HostSteps(Struct, frozen=True):
         return np.where((step >= 0) & (runs_on[step] | (time_ns <= self.end_ns[step])), step, -1)
 
 
-def find_steps(
-    annotations: Spans, calls: Spans, launch_ns: Nanoseconds, work: Rows, extent_ns: tuple[int, int]
-) -> HostSteps:
-    """`launch_ns` is ascending, with one entry for each row of `work`."""
-    if steps := _from_serving(annotations.named(SERVING_STEP), calls, launch_ns):
+def find_steps(timeline: "Timeline", launch_ns: Nanoseconds, work: Rows, extent_ns: tuple[int, int]) -> HostSteps:
+    """`launch_ns` is ascending, with one entry for each row of `work` unless all work was lost."""
+    annotations, recording = timeline.annotations, timeline.trace.header.recording
+    if steps := _from_serving(annotations.named(SERVING_STEP), timeline.calls, launch_ns):
         return steps
     if steps := _from_markers(annotations.named(PROFILER_STEP), launch_ns):
-        return steps
+        # The recorder's true step is of a whole marker.
+        return steps if recording and recording.step_ms else _cut_at_optimizer(timeline, steps, launch_ns, work)
     if cuts_ns := _optimizer_cuts(annotations.named(OPTIMIZER_STEP).outermost(), launch_ns, work):
         return _between(extent_ns, cuts_ns, "optimizer")
-    cuts_ns = _repetition_cuts(annotations.events, launch_ns, work)
-    return _between(extent_ns, cuts_ns, "repetition" if cuts_ns else "whole-trace")
+    cuts_ns = _repetition_cuts(timeline.events, launch_ns, work)
+    if cuts_ns:
+        return _between(extent_ns, cuts_ns, "repetition")
+    return _cut_at_optimizer(timeline, _between(extent_ns, [], "whole-trace"), launch_ns, work)
+
+
+def _cut_at_optimizer(timeline: "Timeline", spans: HostSteps, launch_ns: Nanoseconds, work: Rows) -> HostSteps:
+    """Cut up each span that holds several training steps, such as a marker around an epoch."""
+    events, optimizer = timeline.events, timeline.annotations.named(OPTIMIZER_STEP).outermost()
+    if len(optimizer) <= 1 or np.bincount(spans.step_of(events.start_ns[optimizer.row]) + 1)[1:].max(initial=0) <= 1:
+        return spans
+    # An optimizer that steps inside the backward pass does so for each parameter.
+    engine = timeline.autograd.engine
+    optimizer_ends_ns = np.sort(events.end_ns[optimizer.row[~engine.encloses(optimizer.start)]])
+    # The backward pass is the same whatever else a step does. A CUDA graph hides it, and leaves only the kernels.
+    nodes = engine.row[np.argsort(events.start_ns[engine.row], kind="stable")]
+    time_ns, names = (events.start_ns[nodes], events.name[nodes]) if len(nodes) else (launch_ns, events.name[work])
+
+    start_ns: list[int] = []
+    end_ns: list[int] = []
+    follows: list[bool] = []
+    was_cut_short = False
+    for first_ns, last_ns, span_follows in zip(spans.start_ns, spans.end_ns, spans.follows, strict=True):
+        inside = slice(*np.searchsorted(optimizer_ends_ns, [first_ns, last_ns], "right"))
+        edges_ns = _edges_of_like_passes(first_ns, optimizer_ends_ns[inside], time_ns, names)
+        if not edges_ns:
+            edges_ns = [first_ns, last_ns]
+        elif not _launches_much(launch_ns, edges_ns, last_ns):
+            edges_ns[-1] = last_ns
+        elif len(nodes) and not np.diff(np.searchsorted(time_ns, [edges_ns[-1], last_ns])).any():
+            edges_ns.append(last_ns)  # an evaluation. Anything else is half a step, and is not counted
+        follows += [span_follows and not was_cut_short, *[True] * (len(edges_ns) - 2)]
+        was_cut_short = edges_ns[-1] < last_ns
+        start_ns += edges_ns[:-1]
+        end_ns += edges_ns[1:]
+    if len(start_ns) == len(spans):
+        return spans
+    return HostSteps(np.array(start_ns), np.array(end_ns), np.array(follows, bool), "optimizer")
+
+
+def _edges_of_like_passes(
+    first_ns: int, optimizer_ends_ns: Nanoseconds, time_ns: Nanoseconds, names: Ints
+) -> list[int]:
+    """After every nth optimizer step, for the smallest n that leaves the same events between each two; or none."""
+    for optimizers in range(1, MOST_OPTIMIZERS + 1):
+        edges_ns = [first_ns, *optimizer_ends_ns[optimizers - 1 :: optimizers].tolist()]
+        if len(edges_ns) < 3 or len(optimizer_ends_ns) % optimizers:
+            continue
+        passes = [names[first:stop] for first, stop in pairwise(np.searchsorted(time_ns, edges_ns))]
+        if all(_are_the_same(one, passes[-1]) for one in passes[:-1]):
+            return edges_ns
+    return []
+
+
+def _are_the_same(names: Ints, other_names: Ints) -> bool:
+    if not len(names) or not len(other_names):
+        return False
+    size = max(names.max(), other_names.max()) + 1
+    shared = np.minimum(np.bincount(names, minlength=size), np.bincount(other_names, minlength=size)).sum()
+    return bool(shared >= SAME_PASS_SHARE * max(len(names), len(other_names)))
+
+
+def _launches_much(launch_ns: Nanoseconds, edges_ns: list[int], last_ns: int) -> bool:
+    """Whether what follows the last step is more than its logging."""
+    *in_steps, afterwards = np.diff(np.searchsorted(launch_ns, [*edges_ns, last_ns]))
+    return bool(afterwards > STEP_SIZE_TOLERANCE * min(in_steps))
 
 
 def _between(extent_ns: tuple[int, int], cuts_ns: list[int], source: str) -> HostSteps:
@@ -104,7 +174,7 @@ def _from_markers(markers: Spans, launch_ns: Nanoseconds) -> HostSteps | None:
 def _optimizer_cuts(optimizer_steps: Spans, launch_ns: Nanoseconds, work: Rows) -> list[int]:
     """After every nth optimizer step, for the smallest n (the number of optimizers) that gives steps of one size."""
     ends_ns = np.sort(optimizer_steps.events.end_ns[optimizer_steps.row])
-    for optimizers in range(1, 5):
+    for optimizers in range(1, MOST_OPTIMIZERS + 1):
         cuts_ns = ends_ns[optimizers - 1 :: optimizers][:-1]
         if not len(cuts_ns) or len(ends_ns) % optimizers:
             continue

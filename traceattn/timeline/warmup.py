@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 from msgspec import Struct
 
-from traceattn.kineto.events import Kind, Mask, Nanoseconds
+from traceattn.kineto.events import Indexes, Kind, Mask, Nanoseconds
 from traceattn.timeline import host_names
 from traceattn.timeline.intervals import NOTHING, Intervals
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 # Chosen, not measured, but for the first: warm launches take 3 to 50 µs, and cold ones took 2 to 350 ms on an A100.
 SLOW_FIRST_CALL_NS = 2_000_000
 SLOW_FIRST_CALLS = 4  # in one step. A new length alone made three, in cuDNN's attention
+VERY_SLOW_CALL_NS = 50_000_000  # one such first call is enough, if later steps have no call that slow
 LIBRARY_START_NS = 1_000_000  # warm steps make some of the same calls, which then return at once
 COLD_SHARE = 0.2  # of a step
 # A process's second step still grows the allocator's pool and rebuilds DDP's buckets, so alone it proves nothing.
@@ -28,7 +29,7 @@ ColdSign = Literal["first-calls", "compilation", "slow-first-step"]
 
 
 class Warmup(Struct, frozen=True):
-    """Counts are of all the steps that were recorded."""
+    """Counts are of all the steps that were recorded, but for those of validation."""
 
     recorded_steps: int
     cold_steps: int = 0
@@ -84,7 +85,21 @@ def _starting_ns(timeline: "Timeline", first_calls: Intervals) -> Nanoseconds:
     starts_a_library = _time_in_steps_ns(timeline, libraries) > LIBRARY_START_NS
     slow_calls = np.diff(np.searchsorted(first_calls.start_ns, [timeline.step_start_ns, timeline.step_end_ns]), axis=0)
     is_starting = starts_a_library | (slow_calls[0] >= SLOW_FIRST_CALLS)
+    is_starting[0] |= _has_very_slow_first_call(timeline, first_calls)
     return _leading(np.where(is_starting, _where_large(timeline, first_calls | libraries), 0))
+
+
+def _has_very_slow_first_call(timeline: "Timeline", first_calls: Intervals) -> bool:
+    """In the first step. One call can load a whole library, as the first convolution loads cuDNN."""
+    first_end_ns = timeline.step_end_ns[0]
+    very_slow = first_calls.longer_than(VERY_SLOW_CALL_NS)
+    # The recorder warms up by itself.
+    if not (very_slow.start_ns < first_end_ns).any() or timeline.trace.header.recording:
+        return False
+    # What comes back is no start: cuDNN plans each new shape, and a busy driver holds up any launch.
+    slow_calls = _idle_in(timeline, _leading_up(timeline, np.flatnonzero(_is_kernel(timeline))))
+    comes_back = slow_calls.longer_than(VERY_SLOW_CALL_NS) - first_calls
+    return comes_back.total_ns < VERY_SLOW_CALL_NS
 
 
 def _library_starts(timeline: "Timeline") -> Intervals:
@@ -96,23 +111,33 @@ def _library_starts(timeline: "Timeline") -> Intervals:
 
 def _slow_first_calls(timeline: "Timeline") -> Intervals:
     """Where the device stands idle for long while the host leads up to a kernel that the trace has not yet seen."""
+    first = np.unique(timeline.events.name[timeline.work.row], return_index=True)[1]
+    return _idle_in(timeline, _leading_up(timeline, first[_is_kernel(timeline)[first]]))
+
+
+def _is_kernel(timeline: "Timeline") -> Mask:
+    return timeline.events.kind[timeline.work.row] == Kind.KERNEL
+
+
+def _leading_up(timeline: "Timeline", kernels: Indexes) -> Intervals:
+    """Where the host may be loading these kernels: in the launch, or before it in torch's own op."""
     events, work = timeline.events, timeline.work
-    first = np.unique(events.name[work.row], return_index=True)[1]
-    first = first[events.kind[work.row[first]] == Kind.KERNEL]
-    # Loading happens in the launch, or before it in torch's own op. Other ops may hold any Python code.
-    op = timeline.ops.row_at(work.place[first])
-    in_torch_op = (op >= 0) & events.named(op, "^aten::")
-    start_ns = np.where(in_torch_op, events.start_ns[op], work.launch_ns[first])
+    op = timeline.ops.row_at(work.place[kernels])
+    in_torch_op = (op >= 0) & events.named(op, "^aten::")  # other ops may hold any Python code
+    start_ns = np.where(in_torch_op, events.start_ns[op], work.launch_ns[kernels])
     if not len(timeline.ops) and len(_library_starts(timeline)):
         # Without ops, all since the launch before may be loading. Only a library's start makes that likely.
-        kernels = np.flatnonzero(events.kind[work.row] == Kind.KERNEL)
-        before = kernels[np.maximum(np.searchsorted(kernels, first) - 1, 0)]
+        every = np.flatnonzero(_is_kernel(timeline))
+        before = every[np.maximum(np.searchsorted(every, kernels) - 1, 0)]
         start_ns = np.minimum(start_ns, events.end_ns[work.launch[before]])
-    leading_up = Intervals.union(start_ns, events.end_ns[work.launch[first]]).longer_than(SLOW_FIRST_CALL_NS)
-    if not len(leading_up):
+    return Intervals.union(start_ns, events.end_ns[work.launch[kernels]])
+
+
+def _idle_in(timeline: "Timeline", calls: Intervals) -> Intervals:
+    """Only long stretches. A launch is also slow behind a full queue, and when the profiler asks for a buffer."""
+    if not len(calls := calls.longer_than(SLOW_FIRST_CALL_NS)):
         return NOTHING
-    # A launch is also slow behind a full queue, when it blocks, and when the profiler asks for a buffer.
-    return (leading_up - _device_busy(timeline) - _profilers(timeline)).longer_than(SLOW_FIRST_CALL_NS)
+    return (calls - _device_busy(timeline) - _profilers(timeline)).longer_than(SLOW_FIRST_CALL_NS)
 
 
 def _first_step_excess_ns(timeline: "Timeline") -> Nanoseconds:

@@ -1,19 +1,12 @@
 """Findings from what the recorder noted about the steps that it took from a script."""
 
 from traceattn.explain.study import Study
-from traceattn.formats.recording import LeftOut
 from traceattn.results.advice import Finding
 from traceattn.results.report import Summary
-from traceattn.results.wording import counted, ms
+from traceattn.results.wording import counted
 
 STEPS_WITH_WARMUP = 8  # with fewer, the recorder has no step to spare for warming up
 
-_LEFT_OUT_WORK = {
-    "evaluation": "an evaluation",
-    "checkpoint": "a checkpoint",
-    "prefill": "a new prompt (prefill)",
-    "no-grad": "an evaluation or other work without gradients",
-}
 _EVERY_STEP_WORK = {"evaluation": "switches a model to eval mode", "checkpoint": "calls torch.save"}
 _INFERENCE_STEPS: dict[str | None, str] = {
     "decode": "These steps are decode: each generates one token. Reading the prompt (prefill) is not among them.",
@@ -21,21 +14,6 @@ _INFERENCE_STEPS: dict[str | None, str] = {
     "both": "Each of these steps holds both prefill and decode.",
 }
 _ONE_CALL_EACH = "The script had taken no optimizer step, so each step here is one call of its model."
-
-
-def left_out_steps(study: Study, _: Summary) -> Finding | None:
-    recording = study.timeline.trace.header.recording
-    if not recording or not (left_out := [one for one in recording.left_out if one.steps > 0]):
-        return None
-    text = f"Left out of every figure: {' and '.join(map(_left_out_text, left_out))}."
-    return Finding(code="left-out-steps", kind="note", text=text)
-
-
-def _left_out_text(left_out: LeftOut) -> str:
-    text = f"{counted(left_out.steps, 'step')} with {_LEFT_OUT_WORK.get(left_out.work, 'other work')}"
-    if left_out.extra_ms is None or left_out.extra_ms <= 0:
-        return text
-    return f"{text} ({ms(left_out.extra_ms)} more each)"
 
 
 def work_in_every_step(study: Study, _: Summary) -> Finding | None:
@@ -67,4 +45,4 @@ def inference_steps(study: Study, _: Summary) -> Finding | None:
     return Finding(code="inference-steps", kind="note", text=_INFERENCE_STEPS.get(recording.generation, _ONE_CALL_EACH))
 
 
-RULES = (short_recording, inference_steps, left_out_steps, work_in_every_step)
+RULES = (short_recording, inference_steps, work_in_every_step)

@@ -3,10 +3,13 @@
 import numpy as np
 
 from traceattn.explain.study import Study
+from traceattn.formats.recording import LeftOut
 from traceattn.results.advice import Finding
 from traceattn.results.report import Summary
 from traceattn.results.units import share_of
 from traceattn.results.wording import counted, ms, percent
+from traceattn.timeline.host_names import PROFILER_STEP
+from traceattn.timeline.unusual import Unusual
 from traceattn.timeline.warmup import ColdSign
 
 UNEVEN_STEPS_RATIO = 2.0
@@ -15,6 +18,14 @@ _COLD_SIGNS: dict[ColdSign | None, str] = {
     "first-calls": "{} went into starting libraries and kernels' first calls",
     "compilation": "{} went into compiling",
     "slow-first-step": "the GPU idled {} longer than in any later step",
+}
+_LEFT_OUT_WORK = {
+    "evaluation": "an evaluation",
+    "checkpoint": "a checkpoint",
+    "prefill": "a new prompt (prefill)",
+    "no-grad": "an evaluation or other work without gradients",
+    "no-backward": "no backward pass, as in validation",
+    "tuning": "autotuning",
 }
 _HOW_INFERRED = {
     "optimizer": "they were inferred from the optimizer's steps",
@@ -61,6 +72,43 @@ def graph_capture(study: Study, _: Summary) -> Finding | None:
     return Finding(code="graph-capture", kind="doubt", text=text, table="steps")
 
 
+def left_out_steps(study: Study, _: Summary) -> Finding | None:
+    """Those that the recorder passed over, and those of the trace itself."""
+    recording = study.timeline.trace.header.recording
+    each = [_unrecorded_text(one) for one in (recording.left_out if recording else ()) if one.steps > 0]
+    each += map(_unusual_text, study.timeline.left_out)
+    if not each:
+        return None
+    text = f"Left out of every figure: {' and '.join(each)}."
+    if any(one.kind == "tuning" and one.steps > 1 for one in study.timeline.left_out):
+        text += " Kernels are tuned for each new shape, so use fewer shapes if this goes on."
+    return Finding(code="left-out-steps", kind="note", text=text)
+
+
+def _unrecorded_text(left_out: LeftOut) -> str:
+    text = f"{counted(left_out.steps, 'step')} with {_LEFT_OUT_WORK.get(left_out.work, 'other work')}"
+    if left_out.extra_ms is None or left_out.extra_ms <= 0:
+        return text
+    return f"{text} ({ms(left_out.extra_ms)} more each)"
+
+
+def _unusual_text(unusual: Unusual) -> str:
+    time = ms(unusual.mean_ns / 1e6) + (" each" if unusual.steps > 1 else "")
+    return f"{counted(unusual.steps, 'step')} with {_LEFT_OUT_WORK[unusual.kind]} ({time})"
+
+
+def tuning_in_every_step(study: Study, _: Summary) -> Finding | None:
+    """Without a backward pass it may well be a benchmark, whose timed kernels are its work."""
+    timeline = study.timeline
+    if not timeline.always_tunes or not len(timeline.autograd.engine) or not timeline.warmup.is_typical:
+        return None
+    text = (
+        "Every step here times kernels over and over, as autotuning does, and the figures include those runs. Record "
+        "later steps. Kernels are tuned for each new shape, so use fewer shapes if this goes on."
+    )
+    return Finding(code="autotuning", kind="doubt", text=text, table="steps")
+
+
 def serving_phases(study: Study, summary: Summary) -> Finding | None:
     """Prefill and decode are different workloads, and a mean over both describes neither."""
     phases = study.timeline.host_steps.phases
@@ -87,10 +135,12 @@ def _phase_figures(study: Study, summary: Summary, phase: str) -> str:
     return f"{figures}, with attention {percent(share)} of the GPU's work"
 
 
-def inferred_steps(_: Study, summary: Summary) -> Finding | None:
+def inferred_steps(study: Study, summary: Summary) -> Finding | None:
     if not (how := _HOW_INFERRED.get(summary.steps_from)):
         return None
     text = f"There are no step markers, so {how}. Call step() on the profiler to mark them."
+    if summary.steps_from == "optimizer" and len(study.timeline.annotations.named(PROFILER_STEP)):
+        text = "A step marker holds several optimizer steps, so each of those is taken as a step."
     return Finding(code="inferred-steps", kind="note", text=text, table="steps")
 
 
@@ -124,4 +174,7 @@ def several_gpus(study: Study, _: Summary) -> Finding | None:
     return Finding(code="several-gpus", kind="note", text=text)
 
 
-RULES = (cold_start, graph_capture, serving_phases, inferred_steps, uneven_steps, several_gpus)
+RULES = (
+    cold_start, graph_capture, left_out_steps, tuning_in_every_step, serving_phases, inferred_steps, uneven_steps,
+    several_gpus,
+)  # fmt: skip
