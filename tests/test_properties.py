@@ -45,7 +45,7 @@ def test_the_parts_add_up(paper, step_ms):
     assert report.steps[[f"{part}_ms" for part in budget_ms]].sum(axis=1).tolist() == pytest.approx(
         report.steps.traced_ms.tolist(), abs=1e-9
     )
-    if step_ms:
+    if times_ms["true"]:
         assert min(figures["true_budget_ms"].values()) >= 0
         assert sum(figures["true_budget_ms"].values()) == pytest.approx(max(step_ms, times_ms["device_busy"]), abs=0.03)
 

@@ -1,6 +1,6 @@
 """One rank, analysed. A study only wires the analyses together, and keeps their results for those who draw on them."""
 
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -9,9 +9,11 @@ from traceattn.attention.signs import unresolved_work
 from traceattn.budget.bound import agreed_bound, bound_of
 from traceattn.budget.host import Host
 from traceattn.budget.idle import blame_idle
-from traceattn.budget.loss import is_incomplete
+from traceattn.budget.lasting import Lasting, find_lasting
+from traceattn.budget.loss import weigh_loss
 from traceattn.budget.memory import Allocations, read_allocations
 from traceattn.budget.split import split_steps
+from traceattn.budget.transfers import exposed_transfers
 from traceattn.explain.fixes import Fixing
 from traceattn.explain.fixes.work import StepWork
 from traceattn.explain.job import Job
@@ -20,6 +22,7 @@ from traceattn.explain.settings import Settings
 from traceattn.hardware.peaks import peak_of
 from traceattn.kineto.events import Indexes
 from traceattn.kineto.reader import Trace
+from traceattn.replay.least_step import omits_waits
 from traceattn.replay.pacing import prior_pace
 from traceattn.replay.plan import Plan, make_plan
 from traceattn.replay.prediction import Predictor
@@ -49,19 +52,27 @@ class Study:
         self.attention = find_attention(timeline, self.own_category, settings.rules)
         self.category = np.where(self.attention.work_call >= 0, np.int8(Category.ATTENTION), self.own_category)
         self.unresolved = unresolved_work(timeline, self.category)
-        self.is_incomplete = is_incomplete(timeline)
         self.host = Host(timeline)
         self.idle = blame_idle(timeline, self.host)
+        self.loss = weigh_loss(timeline, self.idle)
+        self.is_incomplete = self.loss.is_too_large
         self.budget_ns = split_steps(timeline, self.category, self.idle)
         self.budget_ms: Budget = {
             part: timeline.per_step_ms(row.sum()) for part, row in zip(PARTS, self.budget_ns, strict=True)
         }
         self.peak = peak_of(timeline.device.name, settings.peak_tflops)
         self.busy_ms = timeline.per_step_ms(timeline.busy.total_ns)
+        self.exposed_transfers = exposed_transfers(timeline, self.category)
+        self.exposed_transfer_ms = timeline.per_step_ms(self.exposed_transfers.total_ns)
         traced_samples_ms = tuple(((timeline.step_end_ns - timeline.step_start_ns) / 1e6).tolist())
         self.traced = StepTime(timeline.traced_step_ns / 1e6, "traced", traced_samples_ms)
         recording = trace.header.recording
-        self.step = best_known_step(settings.given_step_ms, recording.step_ms if recording else (), self.traced)
+        given_ms = settings.given_step_ms
+        # Such a time is not that of the whole step, so it is set aside.
+        self.given_step_omits_waits = given_ms is not None and omits_waits(given_ms, self.lasting, self.plan)
+        self.step = best_known_step(
+            None if self.given_step_omits_waits else given_ms, recording.step_ms if recording else (), self.traced
+        )
 
     @property
     def step_fits_trace(self) -> bool:
@@ -79,6 +90,14 @@ class Study:
         if self.is_incomplete or not self.timeline.has_launches or not self.timeline.warmup.is_typical:
             return None
         return make_plan(self.timeline, self.host, self.category, self.attention)
+
+    @cached_property
+    def lasting(self) -> Lasting:
+        """Nothing is known to last in a trace that is cold or incomplete."""
+        if self.plan is not None:
+            return self.plan.lasting
+        is_of_cpu = self.timeline.mode == "cpu" and not self.is_incomplete
+        return find_lasting(self.timeline, self.host) if is_of_cpu else Lasting()
 
     @cached_property
     def predictor(self) -> Predictor | None:
@@ -133,8 +152,9 @@ class Study:
     def bound(self) -> Bound:
         if self.is_incomplete or self.timeline.mode != "device" or not self.timeline.warmup.is_typical:
             return "unknown"
+        bound_at = partial(bound_of, self.busy_ms, exposed_transfer_ms=self.exposed_transfer_ms)
         if self.step.is_true:
-            return bound_of(self.busy_ms, self.step.ms, self.true_budget_ms or self.budget_ms)
+            return bound_at(self.step.ms, self.true_budget_ms or self.budget_ms)
         least_ms = self.least_budget_ms
-        with_fastest_host = bound_of(self.busy_ms, sum(least_ms.values()), least_ms) if least_ms else None
-        return agreed_bound(bound_of(self.busy_ms, self.step.ms, self.budget_ms), with_fastest_host)
+        with_fastest_host = bound_at(sum(least_ms.values()), least_ms) if least_ms else None
+        return agreed_bound(bound_at(self.step.ms, self.budget_ms), with_fastest_host)

@@ -13,6 +13,7 @@ from traceattn.explain.sections.ops import roofline_coverage, top_kernels, top_o
 from traceattn.explain.sections.waits import host_waits, launch_statistics, syncs
 from traceattn.explain.study import Study
 from traceattn.explain.verdict import STANDARD_SCENARIOS, write_verdict
+from traceattn.replay.least_step import lasting_step_ms
 from traceattn.results.advice import BEST_COMBINATION
 from traceattn.results.report import Environment, StepTimes, Summary
 from traceattn.results.units import share_of
@@ -37,6 +38,7 @@ def summarise(study: Study, source: str) -> Summary:
         busy_share=min(share_of(study.busy_ms, study.step.ms), 1.0) if on_device and not study.is_incomplete else None,
         budget_ms=study.budget_ms,
         true_budget_ms=study.true_budget_ms,
+        exposed_transfer_ms=study.exposed_transfer_ms if on_device else None,
         attention=attention,
         what_if=(),
         what_ifs_asked=len({scenario.text for scenario in study.settings.what_if}),
@@ -82,6 +84,14 @@ def summarise(study: Study, source: str) -> Summary:
     )
 
 
+def _profiler_overhead_ms(study: Study) -> float | None:
+    """What the traced step has beyond the true one, as far as the profiler can have caused it."""
+    if not study.step.is_true:
+        return None
+    lasting_ms = lasting_step_ms(study.lasting, study.plan)
+    return max(study.traced.ms - max(study.step.ms, lasting_ms), 0.0)
+
+
 def _step_times(study: Study) -> StepTimes:
     step, traced, predictor = study.step, study.traced, study.predictor
     least_ms = None
@@ -94,7 +104,7 @@ def _step_times(study: Study) -> StepTimes:
         true_source=step.source if step.is_true else None,
         true_low=least_ms,
         true_high=None if least_ms is None else traced.ms,
-        profiler_overhead=max(traced.ms - step.ms, 0.0) if step.is_true else None,
+        profiler_overhead=_profiler_overhead_ms(study),
         traced_samples=traced.samples_ms,
         true_samples=step.samples_ms if step.is_true else (),
     )

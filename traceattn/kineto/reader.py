@@ -25,6 +25,7 @@ __all__ = ["NoEventsError", "Trace", "join_cycles", "read_trace"]
 
 CYCLE_ID_BITS = 36
 LEAST_OPS_OF_A_PROCESS = 10
+FIRST_MOVED_NS = 10**9  # where a moved trace begins: clear of zero, which marks a record that was never completed
 
 _GARBLED = (
     "its compressed data is garbled. Either several traces were written over one another, as when all ranks export "
@@ -39,7 +40,8 @@ class Trace:
     header: Header = field(default_factory=Header)
     truncated: bool = False
     repairs: tuple[str, ...] = ()  # what was mended without loss
-    unreadable_events: int = 0
+    unreadable_events: int = 0  # a damaged stretch counts as one, however long it is
+    unreadable_share: float = 0.0  # of the events' bytes
     unknown_categories: tuple[str, ...] = ()
     rank_of_process: dict[str, int] = field(default_factory=dict)  # from the labels of a merged file
 
@@ -107,14 +109,36 @@ def _assemble(head: bytes, shares: list[Share], *, stream_broke: bool) -> Trace:
         "broken text outside the events was skipped": header.repaired and tail is not None,
         "what the recorder stored was damaged, and is not used": KEY in header.keys and not header.recording,
     }
-    return Trace(
+    unreadable_bytes = sum(scan.unreadable_bytes for scan in scans)
+    trace = Trace(
         events,
         header,
         truncated=tail is None or stream_broke,
         repairs=tuple(text for text, happened in repairs.items() if happened),
         unreadable_events=unreadable,
+        unreadable_share=unreadable_bytes / (unreadable_bytes + sum(scan.read_bytes for scan in scans)),
         unknown_categories=tuple(sorted(category for category in unknown if category.lower() not in _NOT_WORK)),
         rank_of_process={pid: rank for one in gathered for pid, rank in one.rank_of_process.items()},
+    )
+    return _without_negative_times(trace)
+
+
+def _without_negative_times(trace: Trace) -> Trace:
+    """The analyses use 0 and -1 for "no time", so a clock that starts below zero is moved, and its base with it."""
+    events = trace.events
+    shift_ns = -int(events.start_ns.min(where=events.kind != Kind.OTHER, initial=0))
+    if not shift_ns:
+        return trace
+    shift_ns += FIRST_MOVED_NS
+    header = replace(trace.header, base_time_ns=trace.header.base_time_ns - shift_ns)
+    return replace(trace, events=_shifted(events, shift_ns), header=header)
+
+
+def _shifted(events: Events, shift_ns: int) -> Events:
+    allocations = events.allocations.copy()
+    allocations["time_ns"] += shift_ns
+    return replace(
+        events, allocations=allocations, start_ns=events.start_ns + shift_ns, end_ns=events.end_ns + shift_ns
     )
 
 
@@ -162,22 +186,19 @@ def join_cycles(traces: list[Trace]) -> Trace:
         shift_ns, events = trace.header.base_time_ns - first.header.base_time_ns, trace.events
         # A process that was restarted under the same id counts from the start again.
         offset = number << CYCLE_ID_BITS
-        allocations = events.allocations.copy()
-        allocations["time_ns"] += shift_ns
         parts.append(
             replace(
-                events,
-                allocations=allocations,
-                start_ns=events.start_ns + shift_ns,
-                end_ns=events.end_ns + shift_ns,
+                _shifted(events, shift_ns),
                 correlation=events.correlation + offset * (events.correlation > 0),
                 sequence=events.sequence + offset * (events.sequence >= 0),
             )
         )
-    return replace(
+    joined = replace(
         first,
         events=_usable(concatenate(parts))[0],
         truncated=any(trace.truncated for trace in traces),
         repairs=tuple(dict.fromkeys(repair for trace in traces for repair in trace.repairs)),
         unreadable_events=sum(trace.unreadable_events for trace in traces),
+        unreadable_share=max(trace.unreadable_share for trace in traces),
     )
+    return _without_negative_times(joined)

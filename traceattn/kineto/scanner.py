@@ -23,6 +23,7 @@ _FUTILE_MENDS = 100
 _USUAL_EVENT_BYTES = 4 << 10
 _LOOSE_JSON = json.JSONDecoder(strict=False)
 _NEAR_END_BYTES = 2 << 10  # a few events
+_ZEROED = bytes(64)  # what a failed copy or a crash leaves in place of a block
 
 _TOO_DEEP = "its JSON is nested far deeper than any real trace. The file is damaged."
 TOO_LARGE = f"is larger than {limits.MAX_EVENT_BYTES >> 20} MB, far above any real trace. The file is damaged."
@@ -33,7 +34,9 @@ class Scan:
     """What was found beside the events."""
 
     repaired: int = 0
-    unreadable: int = 0
+    unreadable: int = 0  # stretches of text, each of which may have held many events
+    unreadable_bytes: int = 0
+    read_bytes: int = 0
     numbers_as_text: bool = False
     tail: bytes | None = None  # what follows the array; None if it was never closed
 
@@ -101,6 +104,7 @@ class Scanner:
                 self._scan.numbers_as_text = True
         except schema.UNDECODABLE:
             return False
+        self._scan.read_bytes += len(batch)
         self._emit(events, batch)
         return True
 
@@ -115,7 +119,12 @@ class Scanner:
                 break
             found = self._read_event(text, characters, position)
             if found:
-                event, piece, position = found
+                start, (event, piece, position) = position, found
+                if text.find(_ZEROED, start, position) >= 0:
+                    # Mending can take the zeros for a part of a string, and join the events on either side.
+                    self._count_unreadable(position - start)
+                    continue
+                self._scan.read_bytes += position - start
                 events.append(event)
                 pieces.append(piece)
                 continue
@@ -124,7 +133,7 @@ class Scanner:
             following = _NEXT_EVENT.search(text, position + 1)
             if not following:
                 break
-            self._count_unreadable()
+            self._count_unreadable(following.start() - position)
             position = following.start()
         self._emit(events, b"[" + b",".join(pieces) + b"]")
         return text[position:]
@@ -134,8 +143,9 @@ class Scanner:
         """An event that cannot be mended takes a millisecond to try, which a hopeless file would multiply."""
         return self._scan.unreadable < _FUTILE_MENDS + self._scan.repaired // _ENDS_TRIED
 
-    def _count_unreadable(self) -> None:
+    def _count_unreadable(self, size_bytes: int) -> None:
         self._scan.unreadable += 1
+        self._scan.unreadable_bytes += size_bytes
         if self._scan.unreadable > limits.MAX_UNREADABLE_EVENTS:
             raise TraceError(f"over {limits.MAX_UNREADABLE_EVENTS:,} of its events are beyond repair. Record again.")
 
@@ -170,7 +180,7 @@ class Scanner:
                 continue
             clean = schema.coerce(loose)
             if clean is None:
-                self._count_unreadable()
+                self._count_unreadable(len(piece))
                 return schema.decode_event(b'{"ph":"i"}'), b'{"ph":"i"}'
             return self._decode_mended(clean)
         return None

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
+from traceattn.budget.idle import SMALL_GAP_NS
 from traceattn.kineto.events import Floats, Mask
 from traceattn.replay.constants import GRAPH_GAP_SHARE
 from traceattn.replay.plan import DISPATCH_PARTS, HostPart, Plan
@@ -22,6 +23,10 @@ class Pace:
     dispatch: float = 1.0  # ops and launches, which the profiler slows
     data: float = 1.0
     rest: float = 1.0  # long stretches of host work, compiling, allocating, waiting for other ranks
+    holdup: float = 1.0  # long gaps before work that was queued, whose cause the trace does not show
+
+
+NO_HOST = Pace(0, 0, 0, 0)
 
 
 @dataclass(frozen=True)
@@ -60,15 +65,19 @@ def price(plan: Plan, scenario: Scenario, pace: Pace, edit: Edit | None = None) 
         return weights @ elapsed_ns if saved_ns is None else weights @ elapsed_ns - saved_ns(elapsed_ns)
 
     block_at_ns = host_clock_ns(plan.blocks.host_elapsed_ns) + plan.blocks.early_ns
-    duration_ns, gap_ns = _device_times_ns(plan, scenario, edit)
     return Costs(
         launch_at_ns=host_clock_ns(plan.work.host_elapsed_ns),
         block_at_ns=np.where(_still_blocks(plan, scenario, edit), block_at_ns, math.inf),
         host_total_ns=float(host_clock_ns(plan.host_total_ns)),
-        duration_ns=duration_ns,
-        gap_ns=gap_ns,
+        duration_ns=plan.work.duration_ns * _work_left(plan, scenario, edit),
+        gap_ns=_gaps_ns(plan, scenario, pace, edit),
         latency_ns=_latencies_ns(plan, scenario, pace),
     )
+
+
+def busy_ms(plan: Plan, scenario: Scenario, edit: Edit | None = None) -> float:
+    """The GPU's own work in one step, which no removal of waiting can shorten."""
+    return float(plan.busy_ns @ _work_left(plan, scenario, edit)) / 1e6
 
 
 def _host_weights(plan: Plan, scenario: Scenario, pace: Pace) -> Floats:
@@ -108,23 +117,31 @@ def _still_blocks(plan: Plan, scenario: Scenario, edit: Edit | None) -> Mask:
     return ~gone
 
 
-def _device_times_ns(plan: Plan, scenario: Scenario, edit: Edit | None) -> tuple[Floats, Floats]:
-    """The duration of each piece of work, and the gap before it."""
+def _work_left(plan: Plan, scenario: Scenario, edit: Edit | None) -> Floats:
+    """The share of its traced time that each piece of work takes."""
     work = plan.work
-    duration_ns = work.duration_ns * np.array([scenario.remaining(part) for part in WORK_PARTS])[work.category]
-    gap_ns = work.gap_ns * scenario.remaining("kernel_gaps")
-    if "graphs" in scenario.switches:
-        gap_ns *= GRAPH_GAP_SHARE
+    left = np.array([scenario.remaining(part) for part in WORK_PARTS])[work.category]
+    left[np.flatnonzero(work.is_transfer)] *= scenario.remaining("transfer")
     if "fused" in scenario.speedups:
-        duration_ns[work.is_unfused] *= scenario.remaining("fused")
-        duration_ns *= work.layout_copy_share
-        gap_ns[work.is_unfused & ~work.is_main] = 0
-    if "no-sync" in scenario.switches and not scenario.keeps_downloads:
-        duration_ns[work.is_download] = gap_ns[work.is_download] = 0
+        left[work.is_unfused] *= scenario.remaining("fused")
+        left *= work.layout_copy_share
+    if scenario.drops_downloads:
+        left[work.is_download] = 0
+    return left if edit is None else left * edit.device_share
+
+
+def _gaps_ns(plan: Plan, scenario: Scenario, pace: Pace, edit: Edit | None) -> Floats:
+    """Before each piece of work. A usual gap goes when its work does, and a holdup, which has another cause, stays."""
+    work = plan.work
+    is_holdup = work.gap_ns > SMALL_GAP_NS
+    left = np.full(len(work), GRAPH_GAP_SHARE if "graphs" in scenario.switches else 1.0)
+    if "fused" in scenario.speedups:
+        left[work.is_unfused & ~work.is_main] = 0
+    if scenario.drops_downloads:
+        left[work.is_download] = 0
     if edit is not None:
-        duration_ns *= edit.device_share
-        gap_ns[edit.device_share == 0] = 0
-    return duration_ns, gap_ns
+        left[edit.device_share == 0] = 0
+    return work.gap_ns * np.where(is_holdup, pace.holdup, left) * scenario.remaining("kernel_gaps")
 
 
 def _latencies_ns(plan: Plan, scenario: Scenario, pace: Pace) -> Floats:

@@ -9,7 +9,8 @@ from msgspec import Struct
 
 from traceattn.kineto.events import Kind
 from traceattn.replay import constants
-from traceattn.replay.costs import Pace
+from traceattn.replay.costs import NO_HOST, Pace
+from traceattn.replay.least_step import least_pace
 from traceattn.replay.plan import DISPATCH_PARTS, FIXED_PARTS, HostPart, Plan
 from traceattn.results.step_time import StepTime
 from traceattn.results.units import share_of
@@ -18,7 +19,7 @@ from traceattn.timeline.model import Timeline
 BISECTIONS = 9  # to a fifth of a percent
 CANDIDATE_PACES = 9  # tried between the prior pace and the one that gives the true step exactly
 
-Knob = Literal["dispatch", "data", "rest"]
+Knob = Literal["dispatch", "data", "rest", "holdup"]
 StepAtPace = Callable[[Pace], float]  # the unchanged step's replay, in milliseconds
 
 
@@ -29,6 +30,7 @@ class Prior(Struct, frozen=True):
     is_measured: bool = False  # the recorder timed the host on this very step
     is_input_heavy: bool = False
     has_stacks: bool = False  # the profiler then slows plain Python too
+    least: Pace = NO_HOST  # what is left of the host's time without all that the profiler can have caused
 
 
 class Paces(Struct, frozen=True):
@@ -41,9 +43,9 @@ def prior_pace(timeline: Timeline, plan: Plan) -> Prior:
     recording = timeline.trace.header.recording
     dispatch_ms, data_ms, fixed_ms = (plan.host_ms(*parts) for parts in (DISPATCH_PARTS, [HostPart.DATA], FIXED_PARTS))
     is_input_heavy = data_ms > constants.INPUT_HEAVY_SHARE * timeline.traced_step_ns / 1e6
-    has_stacks = bool(len(timeline.frames))
+    has_stacks, least = bool(len(timeline.frames)), least_pace(plan.lasting)
     if recording is None or dispatch_ms <= 0:
-        return Prior(Pace(constants.USUAL_DISPATCH_SHARE), False, is_input_heavy, has_stacks)
+        return Prior(Pace(constants.USUAL_DISPATCH_SHARE), False, is_input_heavy, has_stacks, least)
     data = statistics.fmean(recording.data_wait_ms) / data_ms if recording.data_wait_ms and data_ms > 0 else 1.0
     # The time to issue a step tells the cost of dispatch only if the host hardly waits, for the device or for data.
     is_measured = (
@@ -63,7 +65,7 @@ def prior_pace(timeline: Timeline, plan: Plan) -> Prior:
         # A tight loop understates the cost, so it only bounds the usual share from above.
         share = min(1 - timeline.per_step_ms(cost_ns) / dispatch_ms, share)
     return Prior(
-        Pace(min(max(share, constants.FLOOR_DISPATCH_SHARE), 1.0), data), is_measured, is_input_heavy, has_stacks
+        Pace(min(max(share, constants.FLOOR_DISPATCH_SHARE), 1.0), data), is_measured, is_input_heavy, has_stacks, least
     )
 
 
@@ -71,7 +73,7 @@ def step_noise_ms(step_at: StepAtPace, step: StepTime) -> float:
     """How far the true step of another run of the same script may lie. Only the host's part of it varies much."""
     if not step.is_true:
         return 0.0
-    hosts_part_ms = max(step.ms - step_at(Pace(0, 0, 0)), 0)
+    hosts_part_ms = max(step.ms - step_at(NO_HOST), 0)
     between_runs_ms = max(
         constants.DEVICE_STEP_NOISE * step.ms, min(constants.HOST_STEP_NOISE * step.ms, hosts_part_ms / 2)
     )
@@ -82,8 +84,10 @@ def fit_paces(step_at: StepAtPace, prior: Prior, step: StepTime, noise_ms: float
     if not step.is_true:
         least = constants.LEAST_DISPATCH_SHARE
         quiet = least if prior.has_stacks else constants.LEAST_QUIET_SHARE
-        return Paces(likeliest=Pace(), fastest=Pace(least, quiet, quiet), slowest=Pace())
-    pace = _likeliest_pace(step_at, prior, step.ms)
+        fastest = Pace(least, max(quiet, prior.least.data), max(quiet, prior.least.rest))
+        return Paces(likeliest=Pace(), fastest=fastest, slowest=Pace())
+    # The recorder times whole steps of the same loop, so what it lacks of the trace's waits is really not there.
+    pace = _likeliest_pace(step_at, prior, step.ms, prior.least if step.source == "given" else NO_HOST)
     low, high = min(pace.dispatch, constants.LEAST_DISPATCH_SHARE), 1.0
     if prior.is_measured:
         low, high = (pace.dispatch * (1 + sign * constants.MEASURED_PACE_SPREAD) for sign in (-1, 1))
@@ -96,13 +100,15 @@ def fit_paces(step_at: StepAtPace, prior: Prior, step: StepTime, noise_ms: float
     )
 
 
-def _likeliest_pace(step_at: StepAtPace, prior: Prior, true_ms: float) -> Pace:
+def _likeliest_pace(step_at: StepAtPace, prior: Prior, true_ms: float, least: Pace) -> Pace:
     """Move from the prior only as far as the true step time demands. A device-bound step demands little."""
-    target_ms, start = max(true_ms, step_at(Pace(0, 0, 0))), prior.pace
+    target_ms, start = max(true_ms, step_at(NO_HOST)), prior.pace
     if target_ms <= 0:
         return start
+    if step_at(replace(NO_HOST, holdup=1)) > target_ms * (1 + constants.REPLAY_ERROR):
+        start = _solve(step_at, start, "holdup", 0.0, 1.0, target_ms)
     if prior.is_input_heavy:
-        start = _solve(step_at, start, "data", 0.0, constants.SLOWEST_LOADER_PACE, target_ms)
+        start = _solve(step_at, start, "data", least.data, constants.SLOWEST_LOADER_PACE, target_ms)
     exact = _solve(step_at, start, "dispatch", constants.FLOOR_DISPATCH_SHARE, 1.0, target_ms)
 
     def surprise(candidate: Pace) -> float:
@@ -116,7 +122,7 @@ def _likeliest_pace(step_at: StepAtPace, prior: Prior, true_ms: float) -> Pace:
     knobs: tuple[Knob, ...] = ("rest", "data") if exact.dispatch == constants.FLOOR_DISPATCH_SHARE else ()
     for knob in knobs:
         if step_at(pace) > target_ms * (1 + 2 * constants.REPLAY_ERROR):
-            pace = _solve(step_at, pace, knob, 0.0, getattr(pace, knob), target_ms)
+            pace = _solve(step_at, pace, knob, getattr(least, knob), getattr(pace, knob), target_ms)
     return pace
 
 

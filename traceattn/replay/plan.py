@@ -1,7 +1,7 @@
 """What the replay needs to know of a step, in records that are small enough to send between processes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import partial
 
@@ -9,10 +9,13 @@ import numpy as np
 
 from traceattn.attention.finder import Attention
 from traceattn.budget.host import Host
-from traceattn.kineto.events import Floats, Indexes, Ints, Mask, Nanoseconds
+from traceattn.budget.lasting import Lasting, find_lasting
+from traceattn.budget.transfers import is_transfer
+from traceattn.kineto.events import Floats, Indexes, Ints, Kind, Mask, Nanoseconds
 from traceattn.replay.fusing import fused_host_share, layout_copy_share, unfused_host_time
 from traceattn.replay.queues import infer_queues
 from traceattn.replay.turns import Order, order_turns
+from traceattn.results.units import share_of
 from traceattn.timeline.categories import Category
 from traceattn.timeline.intervals import NOTHING, Intervals, share_out
 from traceattn.timeline.model import Timeline
@@ -58,6 +61,7 @@ class PlannedWork:
     is_main: Mask  # the longest kernel of its attention call
     layout_copy_share: Floats  # what is left of it once attention is fused
     host_elapsed_ns: Floats  # a row for each `HostPart`: how much of that part has passed at the launch
+    is_transfer: Mask = field(default_factory=lambda: np.zeros(0, bool))  # between host and GPU; empty on the CPU
 
     def __len__(self) -> int:
         return len(self.category)
@@ -98,6 +102,9 @@ class Plan:
     first_step: int
     step_edges: Moments  # where each step begins, and where the last one ends
     marks: Moments  # those that the plan's maker asked for
+    # What each piece of work adds to the time for which the GPU is busy in a mean step. Empty in a plan of the CPU.
+    busy_ns: Floats = field(default_factory=lambda: np.zeros(0))
+    lasting: Lasting = field(default_factory=Lasting)
 
     def host_ms(self, *parts: HostPart) -> float:
         """Per traced step."""
@@ -141,7 +148,24 @@ def make_plan(
             np.searchsorted(timeline.step[window], np.arange(steps.start, steps.stop + 1)), elapsed_at(edges_ns)
         ),
         marks=Moments(np.searchsorted(timeline.work.launch_ns[window], marks_ns, "right"), elapsed_at(marks_ns)),
+        busy_ns=_busy_ns(timeline, category, window),
+        lasting=find_lasting(timeline, host),
     )
+
+
+def _busy_ns(timeline: Timeline, category: Ints, window: slice) -> Floats:
+    """Leaves out what could be hidden behind other work: collectives, and copies on a stream of their own."""
+    work, events = timeline.work, timeline.events
+    stream = events.lane[work.row]
+    is_side_copy = (events.kind[work.row] == Kind.MEMCPY) & (stream != np.bincount(stream).argmax())
+    counted = np.flatnonzero((category != Category.COMMUNICATION) & ~is_side_copy)
+    counted = counted[np.argsort(work.start_ns[counted], kind="stable")]
+    start_ns, end_ns = work.start_ns[counted], work.end_ns[counted]
+    # Where work overlaps, the time goes to that which began first.
+    start_ns[1:] = np.maximum(start_ns[1:], np.maximum.accumulate(end_ns)[:-1])
+    added_ns = np.zeros(len(work))
+    added_ns[counted] = np.maximum(end_ns - start_ns, 0)
+    return added_ns[window] * share_of(added_ns.sum() / timeline.steps, added_ns[window].sum())
 
 
 def step_edges_ns(timeline: Timeline, steps: range) -> Nanoseconds:
@@ -192,6 +216,7 @@ def _plan_work(
         latency_ns=queues.latency_ns[window],
         staging_ns=np.where(host.is_upload[window], beyond_usual_ns, 0),
         is_download=timeline.events.named(timeline.work.row[window], "DtoH"),
+        is_transfer=is_transfer(timeline, category)[window],
         is_unfused=attention.work_where(lambda kind: not kind.fused)[window],
         is_main=np.isin(np.arange(window.start, window.stop), attention.call_main),
         layout_copy_share=layout_copy_share(category, attention)[window],

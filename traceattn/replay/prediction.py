@@ -5,7 +5,7 @@ from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from traceattn.replay.constants import MODEL_ERROR, REPLAY_ERROR, USUAL_DISPATCH_SHARE
-from traceattn.replay.costs import Edit, Edits, Pace
+from traceattn.replay.costs import Edit, Edits, Pace, busy_ms
 from traceattn.replay.pacing import Prior, fit_paces, step_noise_ms
 from traceattn.replay.plan import DISPATCH_PARTS, Plan
 from traceattn.replay.scenarios import UNCHANGED, Scenario
@@ -16,6 +16,7 @@ from traceattn.results.step_time import StepTime
 from traceattn.results.units import share_of
 
 LEAST_RATIO = 1e-6  # keeps the gain of a step that vanishes finite
+USUAL_PACE = Pace(USUAL_DISPATCH_SHARE)
 
 # One step's time in milliseconds. The pace and the edit are those of the predictor's own plan.
 Replay = Callable[[Scenario, Pace, Edit | None], float]
@@ -41,6 +42,7 @@ class Predictor:
         self.plan, self.step = plan, step
         self.replay: Replay = replay or partial(simulate, plan)
         self.unchanged_ms = cache(lambda pace: self.replay(UNCHANGED, pace, None))
+        self._busy_ms = busy_ms(plan, UNCHANGED)
         self.noise_ms = step_noise_ms(self.unchanged_ms, step)
         self.paces = fit_paces(self.unchanged_ms, prior, step, self.noise_ms)
 
@@ -54,7 +56,8 @@ class Predictor:
         return self.replay(without_collectives(UNCHANGED), self.paces.likeliest, None)
 
     def step_ms_at(self, pace: Pace) -> float:
-        return share_of(self.step.ms * self.unchanged_ms(pace), self.unchanged_ms(self.paces.likeliest))
+        step_ms = share_of(self.step.ms * self.unchanged_ms(pace), self.unchanged_ms(self.paces.likeliest))
+        return max(step_ms, min(self._busy_ms, self.step.ms))
 
     def predict(self, scenario: Scenario, edits: Edits | None = None) -> Prediction:
         likeliest_edit, best_edit, worst_edit = edits or (None, None, None)
@@ -64,6 +67,8 @@ class Predictor:
             self._outcome(scenario, paces.fastest, likeliest_edit, -self.noise_ms),
             self._outcome(scenario, paces.slowest, likeliest_edit, self.noise_ms),
         ]
+        if not self.step.is_true:
+            outcomes.append(self._outcome(scenario, USUAL_PACE, likeliest_edit, 0))  # advice is ranked by this one
         if self.lacks_ranks:
             before_ms, ratio = outcomes[0]
             ratios = ratios_with_unseen_ranks(
@@ -75,7 +80,9 @@ class Predictor:
             )
             outcomes += [Outcome(before_ms, other) for other in ratios]
         if edits is None:
-            return make_prediction(scenario, self.step, outcomes)
+            # Where the work changes, so that its new time is in doubt too, the range has no such limit.
+            least_ms = 0 if scenario.changes_work else self._least_ms(scenario, None)
+            return make_prediction(scenario, self.step, outcomes, least_ms=least_ms)
         # The edits carry their own doubt. That all of it falls together with the host's is too unlikely to count.
         host_paces = [paces.likeliest] if self.step.is_true else [paces.fastest, paces.slowest]
         for pace in host_paces:
@@ -88,7 +95,7 @@ class Predictor:
 
         Without a true step the host is taken at its usual pace, or what the profiler added would count as a gain.
         """
-        pace = self.paces.likeliest if self.step.is_true else Pace(USUAL_DISPATCH_SHARE)
+        pace = self.paces.likeliest if self.step.is_true else USUAL_PACE
         return self._outcome(scenario, pace, edit, 0).ratio
 
     def _outcome(self, scenario: Scenario, pace: Pace, edit: Edit | None, noise_ms: float) -> Outcome:
@@ -96,7 +103,16 @@ class Predictor:
         unchanged_ms = self.unchanged_ms(pace)
         # What the true step has beyond all that the trace can explain does not shrink with the rest.
         beyond_ms = max(self.step.ms - self._most_explained_ms, 0) if self.step.is_true else 0
-        return Outcome(before_ms, _ratio(self.replay(scenario, pace, edit) + beyond_ms, unchanged_ms + beyond_ms))
+        ratio = _ratio(self.replay(scenario, pace, edit) + beyond_ms, unchanged_ms + beyond_ms)
+        # A replay that is longer than the true step has waiting to lose which that step does not have.
+        least_ratio = _ratio(self._least_ms(scenario, edit), max(before_ms, min(self._busy_ms, self.step.ms)))
+        return Outcome(before_ms, max(ratio, least_ratio))
+
+    def _least_ms(self, scenario: Scenario, edit: Edit | None) -> float:
+        """The GPU's work after the change. A true step that is shorter than the traced work scales it down."""
+        if "no-straggler" in scenario.switches:
+            return 0.0  # this rank may be the one whose work shrinks
+        return busy_ms(self.plan, scenario, edit) * min(_ratio(self.step.ms, self._busy_ms), 1)
 
     @cached_property
     def _most_explained_ms(self) -> float:
@@ -113,15 +129,18 @@ def gain_of(ratio: float) -> float:
 
 
 def make_prediction(
-    scenario: Scenario, step: StepTime, outcomes: Sequence[Outcome], model_error: float = MODEL_ERROR
+    scenario: Scenario,
+    step: StepTime,
+    outcomes: Sequence[Outcome],
+    model_error: float = MODEL_ERROR,
+    least_ms: float = 0,
 ) -> Prediction:
-    """From the plausible outcomes, the likeliest first."""
+    """From the plausible outcomes, the likeliest first. The range does not reach below `least_ms`."""
     likeliest = outcomes[0]
-    widened = [
-        Outcome(before_ms, max(ratio + sign * model_error * min(abs(1 - ratio), ratio), 0))
-        for before_ms, ratio in outcomes
-        for sign in (-1, 1)
-    ]
+    widened = [likeliest]
+    for before_ms, ratio in outcomes:
+        before_ms, error = max(before_ms, least_ms), model_error * min(abs(1 - ratio), ratio)
+        widened += [Outcome(before_ms, max(ratio + sign * error, share_of(least_ms, before_ms))) for sign in (-1, 1)]
     steps_ms = [outcome.before_ms * outcome.ratio for outcome in widened]
     return Prediction(
         scenario=scenario.text,

@@ -12,12 +12,13 @@ LEAST_SPEEDUP = 0.001
 SWITCHES = ("graphs", "no-sync", "no-data-wait", "no-stall", "async-launch", "no-straggler")
 # Waits that can be made K times shorter, as the parts of device work can.
 _WAITS = ("wait_host", "wait_data", "wait_compile", "wait_allocator", "wait_communication", "kernel_gaps")
-_FACTORS = ("fused", *WORK_PARTS, *_WAITS)
+_FACTORS = ("fused", "transfer", *WORK_PARTS, *_WAITS)
+_OWN_WORK = ("fused", *(part for part in WORK_PARTS if part != "communication"))
 
 
 @dataclass(frozen=True)
 class Scenario:
-    """`speedups` maps a budget part, or `fused`, to how many times faster it becomes."""
+    """`speedups` maps a budget part, `fused` or `transfer` to how many times faster it becomes."""
 
     speedups: Mapping[str, float] = field(default_factory=dict)
     switches: tuple[str, ...] = ()
@@ -30,6 +31,19 @@ class Scenario:
         """As `--what-if` takes it."""
         factors = (f"{part}={speedup:g}" for part, speedup in self.speedups.items())
         return self.as_typed or ",".join([*factors, *self.fixes, *self.switches])
+
+    @property
+    def drops_downloads(self) -> bool:
+        return "no-sync" in self.switches and not self.keeps_downloads
+
+    @property
+    def changes_work(self) -> bool:
+        """Whether it makes the GPU's own work shorter or longer. Collectives and transfers count as waiting."""
+        return bool(self.fixes or self.speedups.keys() & set(_OWN_WORK) or "no-straggler" in self.switches)
+
+    @property
+    def changes_waiting(self) -> bool:
+        return bool(self.switches or self.speedups.keys() - set(_OWN_WORK))
 
     def remaining(self, part: str) -> float:
         """The share of a part's time that is left."""

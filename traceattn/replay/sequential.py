@@ -1,9 +1,9 @@
-"""Predictions for a trace of the CPU alone. Its ops run one after another, so each saves just its own time."""
+"""Predictions in which each piece of work saves just its own time: on the CPU, and of the GPU's work alone."""
 
 from collections.abc import Sequence
 
-from traceattn.replay.constants import HOST_STEP_NOISE
-from traceattn.replay.prediction import Outcome, make_prediction
+from traceattn.replay.constants import HOST_STEP_NOISE, MODEL_ERROR
+from traceattn.replay.prediction import Outcome, gain_of, make_prediction
 from traceattn.replay.scenarios import Scenario
 from traceattn.results.advice import Prediction
 from traceattn.results.step_time import StepTime
@@ -30,3 +30,20 @@ def around_step(scenario: Scenario, step: StepTime, ratios: Sequence[float]) -> 
         noise_ms = min(max(noise_ms, step.noise_ms), step.ms / 2)
     outcomes = [Outcome(step.ms + sign * noise_ms, ratio) for ratio in ratios for sign in (0, -1, 1)]
     return make_prediction(scenario, step, outcomes)
+
+
+def predict_gpu_work(scenario: Scenario, ratios: Sequence[float]) -> Prediction:
+    """From the plausible ratios of the GPU's new work to its old, the likeliest first. It claims no step time."""
+    likeliest = ratios[0]
+    error = MODEL_ERROR * min(abs(1 - likeliest), likeliest)
+    return Prediction(
+        scenario=scenario.text,
+        step_ms=None,
+        step_low_ms=None,
+        step_high_ms=None,
+        gain=gain_of(likeliest),
+        gain_low=gain_of(max(*ratios, likeliest + error)),
+        gain_high=gain_of(min(*ratios, likeliest - error)),
+        note="of the GPU's work alone, as the trace is cold; the step gains less if the GPU waits",
+        gain_of="gpu-work",
+    )

@@ -1,5 +1,7 @@
 """Findings, and predictions of the step after a change."""
 
+from typing import Literal
+
 from msgspec import Struct
 
 from traceattn.results.terms import FindingKind
@@ -16,6 +18,7 @@ class Prediction(Struct, frozen=True, kw_only=True):
     gain_low: float | None
     gain_high: float | None
     note: str | None = None
+    gain_of: Literal["step", "gpu-work"] = "step"  # a cold trace shows the GPU's work, but not how long a step takes
 
 
 BEST_COMBINATION = "best-combination"  # the code of the note that predicts several fixes together

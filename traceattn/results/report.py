@@ -77,6 +77,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     module_coverage: float | None = None  # the share of forward and backward time that lies in a known module
     memory: Memory = Memory()
     what_ifs_asked: int = 0  # so many of the first predictions are the user's own
+    exposed_transfer_ms: float | None = None  # copies between host and GPU that no kernel hides
 
     @property
     def step(self) -> StepTime:

@@ -1,5 +1,6 @@
 """Findings about the trace itself: what it lacks, and how far it can be believed."""
 
+from traceattn.budget.loss import TOLERATED_LOSS
 from traceattn.explain.findings.recording import RULES as RECORDING_RULES
 from traceattn.explain.findings.steps import RULES as STEP_RULES
 from traceattn.explain.study import Study
@@ -67,12 +68,26 @@ def kernels_missing(study: Study, _: Summary) -> Finding | None:
             "doubt",
             "None of the device work has its launch in the trace, so it cannot be attributed. Record again.",
         )
+    share = study.loss.kernels_share if len(timeline.work) else 1.0
+    attention_share = _lost_share_of_attention(study)
+    lacks_attention = attention_share > TOLERATED_LOSS
+    of_attention = f" and {percent(attention_share)} of attention's" if lacks_attention else ""
     text = (
-        f"{counted(lost, 'launch has', 'launches have')} no kernel in the trace "
-        f"({percent(lost / (lost + len(timeline.work)))}), so device time is a lower bound "
-        "and the idle time near them is unexplained. Record fewer steps, and synchronize before the profiler stops."
+        f"{counted(lost, 'launch has', 'launches have')} no kernel in the trace. That is about {percent(share)} of the "
+        f"GPU's time{of_attention}, so device time is a lower bound and the idle time near them is unexplained. Record "
+        "fewer steps, and synchronize before the profiler stops."
     )
-    return _finding("kernels-missing", "doubt" if study.is_incomplete else "note", text)
+    return _finding("kernels-missing", "doubt" if study.is_incomplete or lacks_attention else "note", text)
+
+
+def _lost_share_of_attention(study: Study) -> float:
+    """A loss that is small beside the step can still be much of a short attention."""
+    timeline, attention = study.timeline, study.attention
+    lost = timeline.lost_launches
+    calls = timeline.places.spans(attention.host_rows)
+    is_in_call = calls.encloses(timeline.places.on_lane_of(lost, timeline.events.start_ns[lost]))
+    lost_ns = float(study.loss.launch_ns[is_in_call].sum())
+    return share_of(lost_ns, lost_ns + float(timeline.work.duration_ns[attention.work_call >= 0].sum()))
 
 
 def no_launches(study: Study, _: Summary) -> Finding | None:
@@ -105,10 +120,13 @@ def repaired(study: Study, _: Summary) -> Finding | None:
 
 
 def unreadable_events(study: Study, _: Summary) -> Finding | None:
-    if not (count := study.timeline.trace.unreadable_events):
+    trace, hole_ms = study.timeline.trace, study.timeline.per_step_ms(study.loss.unreadable_ns)
+    if not trace.unreadable_events:
         return None
+    hole = f" For {ms(hole_ms)} per step the GPU may have run them." if hole_ms else ""
     text = (
-        f"{counted(count, 'event')} could not be read and may have been kernels or ops. Copy the file again, or "
+        f"In {counted(trace.unreadable_events, 'place')} the file could not be read "
+        f"({percent(trace.unreadable_share)} of its bytes), so kernels or ops may be missing.{hole} Copy it again, or "
         "record anew."
     )
     return _finding("unreadable-events", "doubt" if study.is_incomplete else "note", text)
@@ -150,7 +168,7 @@ def no_shapes(study: Study, summary: Summary) -> Finding | None:
 
 def no_true_step(study: Study, summary: Summary) -> Finding | None:
     low_ms = summary.step_ms.true_low
-    if study.step.is_true or low_ms is None or low_ms > (1 - OVERHEAD_SHARE) * study.traced.ms:
+    if study.given_step_omits_waits or low_ms is None or low_ms > (1 - OVERHEAD_SHARE) * study.traced.ms:
         return None
     text = (
         f"The profiler slows the host, so the real step is between {ms(low_ms)} and {ms(study.traced.ms)}, and much "
@@ -166,8 +184,9 @@ def profiler_overhead(study: Study, summary: Summary) -> Finding | None:
     if not study.step.is_true or not overhead_ms or overhead_ms < OVERHEAD_SHARE * study.step.ms:
         return None
     waiting_ms = max(study.traced.ms - study.busy_ms, overhead_ms)
+    slowdown = share_of(study.traced.ms, study.traced.ms - overhead_ms)
     text = (
-        f"The profiler made the step {times(study.traced.ms / study.step.ms)} as long: {ms(overhead_ms)} of the "
+        f"The profiler made the step {times(slowdown)} as long: {ms(overhead_ms)} of the "
         f"trace's {ms(waiting_ms)} of waiting are not there without it."
     )
     return _finding("profiler-overhead", "note", text, "waits")
@@ -184,7 +203,21 @@ def profiler_pause(study: Study, _: Summary) -> Finding | None:
     return Finding(code="profiler-pause", kind="note", text=text, table="waits", where={"cause": ("wait_host",)})
 
 
+def _omitted_waits(study: Study, given_ms: float) -> Finding:
+    loading_ms, long_work_ms = study.lasting.loading.usual_ms, study.lasting.long_work.usual_ms
+    omitted = f"the {ms(loading_ms)} that each step waits for its loader"
+    if long_work_ms > loading_ms:
+        omitted = f"the {ms(long_work_ms)} that each step spends in long host work, I/O or a sleep"
+    text = (
+        f"The given step of {ms(given_ms)} has no room for {omitted}, which the profiler cannot cause. The figures are "
+        f"therefore of the {study.step.source} step. Time the whole loop, with the loading and a sync at its end."
+    )
+    return _finding("step-time-mismatch", "doubt", text)
+
+
 def step_mismatch(study: Study, _: Summary) -> Finding | None:
+    if study.given_step_omits_waits and study.settings.given_step_ms is not None:
+        return _omitted_waits(study, study.settings.given_step_ms)
     true_ms = study.step.ms
     is_comparable = study.timeline.mode == "device" or not study.step_fits_trace
     if not study.step.is_true or not is_comparable or not study.timeline.warmup.is_typical:

@@ -97,13 +97,14 @@ def combine(study: Study, advice: Sequence[Finding]) -> list[Finding]:
     later = [_advise(study, name, precisions) for name in chosen if name not in advised]
     prediction = study.predict(scenario_of(chosen))
     gain = rough_gain(study, scenario_of(chosen))
-    if prediction.step_ms is None:
+    if prediction.gain is None:
         return []
     together = " + ".join(chosen)
+    outcome = "gain" if prediction.step_ms is None else f"make the step {ms(prediction.step_ms)}:"
     combination = Finding(
         code=BEST_COMBINATION,
         kind="note",
-        text=f"Together, {together} would make the step {ms(prediction.step_ms)}: {predicted_gain(prediction)}.",
+        text=f"Together, {together} would {outcome} {predicted_gain(prediction)}.",
         title=f"Together: {together}",
         scenario=prediction.scenario,
         gain=gain,

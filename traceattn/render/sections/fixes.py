@@ -34,6 +34,8 @@ def _fixes_table(findings: Sequence[Finding], predictions: Sequence[Prediction],
         [_advice_cell(number, finding, brief, is_first=place == 0), *_outcome(by_scenario.get(finding.scenario))]
         for place, (number, finding) in enumerate(numbered)
     ]
+    if any(one.gain_of == "gpu-work" for one in predictions):
+        return Table(["", "gain"], [[row[0], row[-1]] for row in rows])
     return Table(["", "step", "range, ms", "gain"], rows)
 
 
@@ -48,12 +50,15 @@ def _advice_cell(number: str, finding: Finding, brief: bool, *, is_first: bool) 
 
 
 def _outcome(prediction: Prediction | None) -> list[Cell]:
-    if prediction is None or prediction.step_low_ms is None or prediction.step_high_ms is None:
+    if prediction is None or prediction.gain is None:
         return [Cell(UNKNOWN), Cell(""), Cell("")]
+    gain = Cell(predicted_gain(prediction), prediction.gain)
+    if prediction.step_low_ms is None or prediction.step_high_ms is None:
+        return [Cell(UNKNOWN), Cell(""), gain]
     return [
         number_cell(prediction.step_ms, ms),
         Cell(f"{figure(prediction.step_low_ms)} to {figure(prediction.step_high_ms)}", prediction.step_low_ms),
-        Cell(predicted_gain(prediction), prediction.gain),
+        gain,
     ]
 
 
