@@ -33,7 +33,10 @@ _COLLECTING_REMEDY = (
     "Pauses that move between ranks are often garbage collection: call gc.disable(), and gc.collect() on all ranks "
     "in the same step."
 )
-_PACKING_REMEDY = "With packed sequences, balance the sum of squared lengths between ranks."
+_PACKING_REMEDY = (
+    "Attention grows with the square of a length, so balance the sum of squared lengths between ranks, and not their "
+    "tokens."
+)
 _SENDING_REMEDY = (
     "These ranks send to one another. In a pipeline, move layers between the stages; in ring attention, give each "
     "rank an early and a late piece of the sequence."
@@ -60,6 +63,8 @@ def straggler(study: Study, summary: Summary) -> Finding | None:
         when = f" in {late.late_steps} of {late.steps} steps" if late.late_steps < late.steps else ""
         opening = f"Rank {late.rank} is the straggler{when}"
         title = f"Speed up {late.pacesetter}, which the other ranks wait for"
+    if late.cause == "attention" and not _sends(summary):
+        title = "Balance the sequence lengths between ranks, which wait for the longest"
     return advise(
         study,
         "straggler",
@@ -69,6 +74,7 @@ def straggler(study: Study, summary: Summary) -> Finding | None:
         title=title,
         table="ranks",
         where={},
+        always=True,  # the waiting was measured, also where the replay cannot say how much of it would go
     )
 
 
