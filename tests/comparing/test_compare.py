@@ -1,5 +1,5 @@
 import pytest
-from paper import Paper, codes, simulate
+from paper import CUDNN_FORWARD, Paper, codes, simulate
 
 import traceattn
 
@@ -89,3 +89,14 @@ def test_real_runs(loaded, base, new, reason, words):
     main = traceattn.compare(loaded(base), loaded(new)).reasons[0]
     assert main.code == reason
     assert words in main.text
+
+
+def test_it_says_why_its_tflops_are_not_those_of_the_report():
+    causal, masked = Paper().step(0, 2000).sdpa(0, 10, 1000, (8, 4, 4096, 64), causal=True), Paper().step(0, 3000)
+    inputs = [*[[8, 4, 4096, 64]] * 3, [8, 1, 4096, 4096], 0.0, False]
+    report = masked.op("aten::scaled_dot_product_attention", 0, 8, *inputs).launch(CUDNN_FORWARD, 4, 10, 2000).load()
+    comparison = traceattn.compare(causal.load(), report)
+    assert report.to_dict()["attention"]["calls"][0]["tflops"] == pytest.approx(68.7, abs=0.1)
+    assert comparison.to_dict()["attention"][0]["new_tflops"] == pytest.approx(34.4, abs=0.1)
+    assert "The new run's own report gives 68.7 forward, as it also counts masked" in " ".join(str(comparison).split())
+    assert "useful-flops" not in codes(traceattn.compare(report, report).to_dict())

@@ -62,7 +62,7 @@ def test_lengths_from_one_distribution_are_the_same_work():
     comparison = traceattn.compare(drawn(300, 420, 350).load(), drawn(440, 380, 500).load())
     assert comparison.reasons[0].code == "same-kernel"
     assert "same-work" in codes(comparison.to_dict())
-    assert "within its noise" in comparison.fail_if_slower(5)
+    assert "or the noise of" in comparison.fail_if_slower(5)
 
 
 @pytest.mark.parametrize("other", [drawn(1900, 2020, 1950), drawn(300, 420, 350, batch=12)], ids=["longer", "batch"])

@@ -6,11 +6,11 @@ A gate that passes returns a sentence, one that fails raises `GateFailedError`, 
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from traceattn.attention.implementations import IMPLEMENTATIONS
 from traceattn.errors import TraceError
 from traceattn.explain.comparing.sides import LOSS_CODES, UNSTEADY_CODES, backends_of, is_complete
+from traceattn.explain.comparing.traced_gate import Judgement, judge_traced
 from traceattn.results.advice import Finding
 from traceattn.results.comparison import ComparisonSummary
 from traceattn.results.report import Summary
@@ -52,11 +52,16 @@ def fail_if_slower(comparison: ComparisonSummary, percent: float) -> str:
     """Passes unless the new run is more than `percent` slower, and that is beyond noise."""
     _check_limit(percent)
     _refuse_unless_comparable(comparison)
-    growths = _growths(comparison)
-    if failed := [growth for growth in growths if growth.percent > percent and growth.is_beyond_noise]:
-        slower = " and ".join(f"{growth.subject} is {growth.percent:.1f}% slower" for growth in failed)
-        raise GateFailedError(f"{slower}, above the limit of {percent:g}%.")
-    return "; ".join(growth.why_it_passes(percent) for growth in growths) + "."
+    base, new, work_margin_ms = comparison.base, comparison.new, comparison.noise.work_margin_ms
+    if comparison.basis == "traced" and work_margin_ms is not None:
+        outcome, text = judge_traced(base, new, percent, work_margin_ms)
+    else:
+        outcome, text = _judge_step(comparison, percent)
+    if outcome == "slower":
+        raise GateFailedError(text)
+    if outcome == "unknown":
+        raise _cannot_judge(text)
+    return text
 
 
 def fail_if_any_slower(comparisons: Sequence[ComparisonSummary], percent: float) -> str:
@@ -82,36 +87,19 @@ def _check_limit(percent: float) -> None:
         raise TraceError(f"the limit must be a percentage of 0 or more, not {percent!r}.")
 
 
-@dataclass(frozen=True)
-class _Growth:
-    subject: str
-    base_ms: float
-    new_ms: float
-    margin_ms: float
-
-    @property
-    def percent(self) -> float:
-        return 100 * share_of(self.new_ms - self.base_ms, self.base_ms)
-
-    @property
-    def is_beyond_noise(self) -> bool:
-        return self.new_ms - self.base_ms > self.margin_ms
-
-    def why_it_passes(self, limit_percent: float) -> str:
-        if self.percent <= limit_percent:
-            return f"{self.subject} changed by {self.percent:+.1f}%, within the limit of {limit_percent:g}%"
-        return f"{self.subject} is {self.percent:.1f}% slower, but that is within its noise of ±{ms(self.margin_ms)}"
-
-
-def _growths(comparison: ComparisonSummary) -> list[_Growth]:
-    """A true step settles it. A traced one is so noisy that it hides most regressions, so the work is held too."""
-    base, new, noise = comparison.base, comparison.new, comparison.noise
+def _judge_step(comparison: ComparisonSummary, limit_percent: float) -> Judgement:
+    """By the step alone: a true one, or a traced one on the CPU."""
+    subject = "the step" if comparison.basis == "true" else "the traced step"
+    percent, limit = 100 * share_of(comparison.step_change_ms, comparison.base.step_ms), f"{limit_percent:g}%"
+    if percent <= limit_percent:
+        return Judgement("no-slower", f"{subject} changed by {percent:+.1f}%, within the limit of {limit}.")
+    slower, margin_ms = f"{subject} is {percent:.1f}% slower", comparison.noise.margin_ms
+    if comparison.step_change_ms > margin_ms:
+        return Judgement("slower", f"{slower}, above the limit of {limit}.")
     if comparison.basis == "true":
-        return [_Growth("the step", base.step_ms, new.step_ms, noise.margin_ms)]
-    step = _Growth("the traced step", base.step_ms, new.step_ms, noise.margin_ms)
-    if base.work_ms is None or new.work_ms is None or noise.work_margin_ms is None:
-        return [step]
-    return [_Growth("the device time", base.work_ms, new.work_ms, noise.work_margin_ms), step]
+        return Judgement("no-slower", f"{slower}, but that is within its noise of ±{ms(margin_ms)}.")
+    remedy = "Pass --step-ms for both runs, or use `traceattn record`."
+    return Judgement("unknown", f"{slower.capitalize()}, which may be the profiler's doing. {remedy}")
 
 
 def _refuse_unless_comparable(comparison: ComparisonSummary) -> None:
@@ -120,6 +108,8 @@ def _refuse_unless_comparable(comparison: ComparisonSummary) -> None:
         raise _cannot_judge(_loss(comparison.findings))
     if comparison.reasons[0].code == "different-workload":
         raise _cannot_judge(comparison.reasons[0].text)
+    if unverified := _first(comparison.findings, ("sizes-unknown",)):
+        raise _cannot_judge(unverified.text)
     if not (base.step_ms and new.step_ms):
         raise _cannot_judge("A step of no length cannot be compared.")
     if comparison.basis == "true":

@@ -34,9 +34,15 @@ def comparison_document(result: ComparisonSummary) -> Document:
         0,
         brief=[_waterfall(waterfall(result, FIRST_PARTS))],
     )
+    on_flops = [finding for finding in result.findings if finding.code == "useful-flops"]
+    footnotes = [finding.text for finding in on_flops]
     attention = Section(
-        "Attention", [_attention(result.attention[:MAX_CALLS])], 0, brief=[_attention(result.attention[:FIRST_CALLS])]
+        "Attention",
+        [_attention(result.attention[:MAX_CALLS]), *footnotes],
+        0,
+        brief=[_attention(result.attention[:FIRST_CALLS]), *footnotes],
     )
+    notes = [finding for finding in result.findings if finding.kind != "doubt" and finding not in on_flops]
     document = Document(
         title=f"traceattn compare: {result.base.source} to {result.new.source}",
         verdict=result.verdict,
@@ -52,7 +58,7 @@ def comparison_document(result: ComparisonSummary) -> Document:
             Section("Largest changes outside attention", [_ops(ops[:MAX_OPS])], 1),
             Section("Ranks", [_ranks(result)], 1),
             Section("Collectives", [_collectives(result)], 1),
-            Section("Notes", [findings_list([one for one in result.findings if one.kind != "doubt"])], 1),
+            Section("Notes", [findings_list(notes)], 1),
             Section("More changes", [_ops(ops[MAX_OPS:MORE_OPS])]),
         ),
     )

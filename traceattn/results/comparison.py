@@ -35,6 +35,9 @@ class Run(Struct, frozen=True, kw_only=True):
     peak_memory_mb: float | None = None
     transfer_ms: float | None = None  # of a job's collectives
     waiting_ms: float | None = None  # in them, for other ranks
+    true_low_ms: float | None = None  # the step without the profiler lies between these; equal where it was timed
+    true_high_ms: float | None = None
+    launches: float | None = None
 
 
 class Noise(Struct, frozen=True, kw_only=True):

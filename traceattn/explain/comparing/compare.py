@@ -94,6 +94,15 @@ def _notes(evidence: Evidence) -> list[Finding]:
     notes = []
     if text := _LIKENESS_NOTES.get(evidence.likeness):
         notes.append(Finding(code="same-work", text=text, kind="note"))
+    if evidence.likeness == "unverified" and evidence.work_changed:
+        text = (
+            "Neither shapes nor a kernel that both runs have show that they hold the same batch. Record with "
+            "record_shapes=True, and outside CUDA graphs."
+        )
+        notes.append(Finding(code="sizes-unknown", text=text, kind="doubt"))
+    for name, run in (("base", evidence.base), ("new", evidence.new)):
+        if text := pairing.why_tflops_differ(name, run, evidence.calls):
+            notes.append(Finding(code="useful-flops", text=text, kind="note"))
     for name, job in (("Base", evidence.base), ("New", evidence.new)):
         if job.ranks:
             shown = (

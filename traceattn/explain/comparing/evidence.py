@@ -9,7 +9,6 @@ from traceattn.results.comparison import Basis, CallPair, Noise, OpChange, Run
 from traceattn.results.report import Summary
 
 SAME_SPEED_SHARE = 0.03  # attention times closer than this are level
-SAME_KERNEL_SPEED_SHARE = 0.1  # the same kernel moves more than that with the GPU's clock and temperature
 
 
 @dataclass(frozen=True)
@@ -106,7 +105,7 @@ class Evidence:
 
         same_backends = sides.backends_of(self.base) == sides.backends_of(self.new)
         is_same = same_backends and kernels(self.base) == kernels(self.new)
-        return is_same and self._is_attention_within(SAME_KERNEL_SPEED_SHARE)
+        return is_same and self._is_attention_within(workload.SAME_KERNEL_SPEED_SHARE)
 
     @cached_property
     def attention_is_level(self) -> bool:

@@ -12,12 +12,13 @@ def headline(evidence: Evidence, main: Reason) -> str:
     if main.code == "different-workload":
         return main.text
     step = changed(evidence.before.step_ms, evidence.after.step_ms, level=not evidence.noise.significant)
+    which = "step" if evidence.basis == "true" else "traced step"
     if not evidence.attention_ms or not all(evidence.attention_ms):
-        return f"The step {step}. {main.text}"
+        return f"The {which} {step}. {main.text}"
     attention = changed(*evidence.attention_ms, level=evidence.attention_is_level)
     if evidence.attention_is_level and evidence.noise.significant:
-        return f"The step {step}, though attention {attention}. {main.text}"
-    return f"Attention {attention}, and the step {step}. {main.text}"
+        return f"The {which} {step}, though attention {attention}. {main.text}"
+    return f"Attention {attention}, and the {which} {step}. {main.text}"
 
 
 def changed(before_ms: float, after_ms: float, *, level: bool) -> str:

@@ -78,8 +78,11 @@ def main_matmul_dtype(summary: Summary) -> str | None:
 
 
 def multiplications(summary: Summary) -> list[OpTime]:
-    """The matmuls and convolutions whose shapes are known."""
-    return [op for op in summary.ops if op.shape and op.category in ("matmul", "convolution")]
+    """The matmuls and convolutions whose shapes are known.
+
+    A CUDA graph's kernels are listed under the op that replayed it, whose shapes are those of the graph's inputs.
+    """
+    return [op for op in summary.ops if op.shape and op.category in ("matmul", "convolution") and "::" in op.op]
 
 
 def share_few_shapes(before: list[OpTime], after: list[OpTime]) -> bool:

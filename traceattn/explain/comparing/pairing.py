@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from traceattn.attention.kernel_names import short_name
 from traceattn.explain.comparing.ops import main_matmul_dtype
-from traceattn.explain.comparing.workload import Likeness, work_of
+from traceattn.explain.comparing.workload import SAME_AMOUNT_SHARE, Likeness, work_of
 from traceattn.results.attention import Call
 from traceattn.results.comparison import CallPair, Difference
 from traceattn.results.report import Summary
+from traceattn.results.wording import figure
 
 MAX_LISTED = 3
 
@@ -86,6 +87,32 @@ def _gigaflops(calls: list[Call]) -> float | None:
     if not all(call.tflops for call in calls):
         return None
     return sum(call.tflops * call.device_ms for call in calls if call.tflops and call.device_ms and not call.recomputed)
+
+
+def why_tflops_differ(name: str, run: Summary, pairs: Sequence[CallPair]) -> str | None:
+    """If the comparison credits the run, which is `base` or `new`, with fewer FLOPs than its own report does."""
+    calls = [call for call in run.attention.calls if call.phase == "forward"]
+    rates = [
+        (pair.base_tflops, pair.base_ms) if name == "base" else (pair.new_tflops, pair.new_ms)
+        for pair in pairs
+        if pair.phase == "forward"
+    ]
+    credited = sum(tflops * time_ms for tflops, time_ms in rates if tflops)
+    first_pass = _gigaflops(calls)
+    if not (credited and first_pass):
+        return None
+    computed = sum(call.tflops * call.device_ms for call in calls if call.tflops and call.device_ms)
+    uncounted = []
+    if credited < (1 - SAME_AMOUNT_SHARE) * first_pass:
+        uncounted.append("masked or padded scores, which the other run skips")
+    if first_pass < (1 - SAME_AMOUNT_SHARE) * computed:
+        uncounted.append("recomputation")
+    if not uncounted:
+        return None
+    return (
+        f"TFLOP/s count only useful work. The {name} run's own report gives {figure(computed / _device_ms(calls))} "
+        f"forward, as it also counts {', and '.join(uncounted)}."
+    )
 
 
 def _per_call_us(calls: list[Call], total_ms: float | None) -> float | None:

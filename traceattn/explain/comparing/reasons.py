@@ -11,7 +11,7 @@ from traceattn.results.comparison import Reason
 from traceattn.results.report import Summary
 from traceattn.results.terms import WORK_PARTS, Part
 from traceattn.results.units import share_of
-from traceattn.results.wording import WAITING_FOR, counted, figure, gain, label, ms, percent
+from traceattn.results.wording import WAITING_FOR, counted, figure, gain, label, ms, percent, times
 
 SMALL_SHARE = 1 / 3
 NOTABLE_SHARE = 0.02  # of the step: twice what the work of two reruns differs by
@@ -37,9 +37,15 @@ def find_reasons(evidence: Evidence) -> tuple[Reason, ...]:
 
 def _different_workload(base: Summary, new: Summary) -> Reason:
     before, after = pairing.shapes(base), pairing.shapes(new)
-    if not (workload.has_sizes(base) and workload.has_sizes(new)):
+    has_sizes = workload.has_sizes(base) and workload.has_sizes(new)
+    if not has_sizes and workload.matmuls_differ(base, new):
         what = "their matmuls and convolutions have other shapes"
-    elif before != after:
+    elif not has_sizes and (ratio := workload.resizing(base, new)):
+        what = (
+            f"the same kernels outside attention take {times(ratio)} as long, as with another batch or length "
+            "(the traces lack the shapes that would say)"
+        )
+    elif has_sizes and before != after:
         what = f"attention's batch, heads, length and head dim went from {before} to {after}"
     elif workload.trains(base) != workload.trains(new):
         what = f"only the {'base' if workload.trains(base) else 'new'} run has a backward pass"

@@ -66,6 +66,9 @@ def side(summary: Summary, basis: Basis) -> Run:
         peak_memory_mb=summary.memory.peak_mb,
         transfer_ms=summary.communication.transfer_ms,
         waiting_ms=summary.communication.waiting_ms,
+        true_low_ms=summary.step_ms.true or summary.step_ms.true_low,
+        true_high_ms=summary.step_ms.true or summary.step_ms.true_high,
+        launches=None if summary.launches is None else summary.launches.count,
     )
 
 

@@ -1,6 +1,7 @@
 """Whether two runs did the same work, so that their times can be compared."""
 
 import math
+import statistics
 from typing import Literal
 
 from traceattn.explain.comparing.batches import Batches, batches_by_head_dim, lengths_vary
@@ -8,16 +9,22 @@ from traceattn.explain.comparing.noise import student_t
 from traceattn.explain.comparing.ops import multiplications, share_few_shapes
 from traceattn.explain.comparing.sides import is_complete
 from traceattn.results.attention import Call
+from traceattn.results.ops import KernelTime
 from traceattn.results.report import Summary
 
 # same: equal shapes. repacked: the same sequences, padded in one run or packed otherwise. sampled: lengths drawn from
-# one distribution. unknown: the traces do not say, and the runs are taken to be alike.
-Likeness = Literal["same", "repacked", "sampled", "unknown", "different"]
+# one distribution. unknown: the shapes do not say, and the runs are taken to be alike. unverified: nor do the kernels.
+Likeness = Literal["same", "repacked", "sampled", "unknown", "unverified", "different"]
 
 SAME_AMOUNT_SHARE = 0.01  # counts of tokens or sequences that are this close are equal
 SAME_CALLS_SHARE = 0.25  # leaves room for a layer whose attention is not recognised in one run
 SAME_LENGTHS_CONFIDENCE = 0.995  # high, since a wrong "different" refuses the whole comparison
 EVEN_RANKS_SHARE = 0.1  # ranks whose attention times are this close have like shapes
+SAME_KERNEL_SPEED_SHARE = 0.1  # the same kernel on the same sizes moves this much with the GPU's clock and temperature
+LEAST_RESIZED_KERNELS = 2  # one alone may just have been given other strides
+CONFIRMING_SHARE = 0.25  # of the kernels' time; fusing replaces much of the rest, and less can match by chance
+# The times of these follow the batch and the length, and no change of attention's backend.
+_SIZED_BY_BATCH = ("matmul", "convolution", "norm", "elementwise")
 
 
 def work_of(call: Call) -> tuple[int | None, ...]:
@@ -29,7 +36,7 @@ def work_of(call: Call) -> tuple[int | None, ...]:
 
 def likeness(base: Summary, new: Summary) -> Likeness:
     if not (has_sizes(base) and has_sizes(new)):
-        return "different" if _matmuls_differ(base, new) else "unknown"
+        return _likeness_without_sizes(base, new)
     heads = [{call.shape.heads for call in run.attention.calls} for run in (base, new)]
     if None not in heads[0] | heads[1] and heads[0] != heads[1]:
         return "different"
@@ -66,7 +73,53 @@ def has_sizes(summary: Summary) -> bool:
     return bool(summary.attention.calls) and all(call.shape.is_known for call in summary.attention.calls)
 
 
-def _matmuls_differ(base: Summary, new: Summary) -> bool:
+def _likeness_without_sizes(base: Summary, new: Summary) -> Likeness:
+    if matmuls_differ(base, new):
+        return "different"
+    if multiplications(base) and multiplications(new):
+        return "unknown"
+    if not (is_complete(base) and is_complete(new) and base.kernels and new.kernels):
+        return "unknown"
+    if (base.attention.calls and new.attention.calls and _calls_differ(base, new)) or resizing(base, new):
+        return "different"
+    return "unknown" if _kernels_confirm_sizes(base, new) else "unverified"
+
+
+def _model_kernels(summary: Summary) -> list[KernelTime]:
+    return [one for one in summary.kernels if one.category in _SIZED_BY_BATCH and one.device_ms]
+
+
+def _shared_kernels(base: Summary, new: Summary) -> list[tuple[float, float]]:
+    """The times in both runs of each kernel of the model that one kind of GPU ran equally often in them."""
+    if base.environment.device != new.environment.device:
+        return []
+    before = {(one.kernel, one.category): one for one in _model_kernels(base)}
+    pairs = [(before.get((one.kernel, one.category)), one) for one in _model_kernels(new)]
+    return [
+        (first.device_ms, second.device_ms)
+        for first, second in pairs
+        if first and math.isclose(first.count, second.count, rel_tol=SAME_AMOUNT_SHARE)
+    ]
+
+
+def _kernels_confirm_sizes(base: Summary, new: Summary) -> bool:
+    shared = _shared_kernels(base, new)
+    steady_ms = sum(min(times_ms) for times_ms in shared if math.isclose(*times_ms, rel_tol=SAME_KERNEL_SPEED_SHARE))
+    totals_ms = [sum(one.device_ms for one in _model_kernels(run)) for run in (base, new)]
+    return steady_ms > CONFIRMING_SHARE * min(totals_ms)
+
+
+def resizing(base: Summary, new: Summary) -> float | None:
+    """How many times as long the same kernels take, if most of them changed, as they do with another batch."""
+    ratios = [after_ms / before_ms for before_ms, after_ms in _shared_kernels(base, new)]
+    most = 1 + SAME_KERNEL_SPEED_SHARE
+    for moved in ([ratio for ratio in ratios if ratio > most], [ratio for ratio in ratios if ratio < 1 / most]):
+        if len(moved) >= LEAST_RESIZED_KERNELS and 2 * len(moved) > len(ratios):
+            return statistics.median(moved)
+    return None
+
+
+def matmuls_differ(base: Summary, new: Summary) -> bool:
     """Whether matmuls and convolutions show the runs to be other work, where attention's shapes cannot."""
     if not all(has_sizes(run) or any(op.shape for op in run.ops) for run in (base, new)):
         return False
