@@ -11,13 +11,14 @@ from traceattn.api.report import Report, study_of
 from traceattn.api.result import summary_of
 from traceattn.capture.options import Options, Progress
 from traceattn.capture.script.plan import Plan
-from traceattn.capture.trying.running import Start, start_script
+from traceattn.capture.trying.running import Start, remove_earlier_runs, start_script
 from traceattn.errors import TraceError
+from traceattn.explain.fixes import FIXES
 from traceattn.explain.trial.judging import Run, judge, unmeasured_row
 from traceattn.explain.trial.planning import MOST_ADVISED, Candidate, Fixes, Planner
 from traceattn.explain.trial.signs import read_signs
 from traceattn.explain.trial.summarising import summarise_trials
-from traceattn.results.trial import StopCause, TrialRow, TrialSummary
+from traceattn.results.trial import JOINER, StopCause, TrialRow, TrialSummary
 from traceattn.results.wording import counted, ms
 
 # A run has hung once it finishes no step for this many times as long as the whole baseline took.
@@ -33,6 +34,10 @@ class ScriptError(TraceError):
         super().__init__(f"With no fix applied, {start.failure()}. Its whole output is in {start.log}.")
         self.output = start.output()
         self.exit_code = None if start.hung_after_s else start.outcome.exit_code
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM came before the baseline was recorded, so there is no result."""
 
 
 class _Stop(Exception):
@@ -72,6 +77,8 @@ class Trials:
             "The script will be started twice as it is, once for each fix, and once for the winners together: "
             f"at most {most} times (unless it runs out of steps), and for at most {counted(self._minutes, 'minute')}."
         )
+        if self._plan.options.overwrite:
+            remove_earlier_runs(self._folder, _is_run_name)
         base, report = self._baseline()
         planner = Planner(base.summary, base.signs, report.what_if)
         candidates = planner.candidates(chosen)
@@ -97,7 +104,7 @@ class Trials:
             start = self._start("baseline", (), self._hang_s)
         except _Stop as stop:
             if stop.cause != "out-of-time":
-                raise KeyboardInterrupt from None
+                raise (Terminated if stop.cause == "terminated" else KeyboardInterrupt) from None
             raise TraceError(
                 f"The script as it is was still running after {counted(self._minutes, 'minute')}, so no fix was tried. "
                 "Allow more with --minutes, or take fewer steps with --timed."
@@ -173,6 +180,10 @@ class Trials:
         compiles = "compile" in fixes or "graphs" in fixes or self._script_compiles
         usual_s = max(LEAST_HANG_S, HANG_FACTOR * self._took_s["baseline"])
         return self._hang_s or usual_s + (COMPILE_ALLOWANCE_S if compiles else 0.0)
+
+
+def _is_run_name(name: str) -> bool:
+    return name in ("baseline", "rerun", "masks") or all(fix in FIXES for fix in name.split(JOINER))
 
 
 def _read(start: Start) -> tuple[Run, Report]:

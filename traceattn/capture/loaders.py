@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
-from torch.utils.data.dataloader import _BaseDataLoaderIter
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _DatasetKind
 
 from traceattn.capture.patching import wrapped
 
@@ -19,6 +19,7 @@ class LoaderWatch:
     def __init__(self) -> None:
         self.waited_ns = 0  # by this thread, in all `next(loader)` calls so far
         self.has_workers = False
+        self.reads_iterable: bool | None = None  # an IterableDataset; None until a loader is read
         self._latest: Callable[[], Any] = lambda: None  # weak, so that its workers still end with the epoch
 
     def watching(self) -> AbstractContextManager[None]:
@@ -46,6 +47,7 @@ class LoaderWatch:
             finally:
                 self.waited_ns += time.perf_counter_ns() - start_ns
                 self.has_workers |= iterator._num_workers > 0
+                self.reads_iterable = self.reads_iterable or iterator._dataset_kind == _DatasetKind.Iterable
                 self._latest = weakref.ref(iterator)
 
         return timed_next

@@ -169,6 +169,7 @@ class Session:
             version=FORMAT_VERSION,
             step_ms=_rounded(timing.step_ms),
             data_wait_ms=_rounded(timing.data_wait_ms) if any(timing.data_wait_ms) else (),
+            iterable_dataset=self.timer.loaders.reads_iterable,
             unsettled=timing.unsettled,
             host_issue_ms=_rounded(timing.host_issue_ms),
             profiler_op_ns=round(overhead.op_ns),

@@ -113,6 +113,8 @@ class Recorded(msgspec.Struct, frozen=True, omit_defaults=True):
     step_ms: tuple[float, ...] = ()
     # For each of those steps, the host's time inside `next()` of a DataLoader. Empty if none was used.
     data_wait_ms: tuple[float, ...] = ()
+    # Whether any such DataLoader reads an IterableDataset. None if none was used, or if this was not noted.
+    iterable_dataset: bool | None = None
     # Those steps never settled: torch.compile was still at work, or a loader's stock of batches was still running down.
     unsettled: bool = False
     # The time until the host has issued each of a few unprofiled steps, the first of them to an idle device.

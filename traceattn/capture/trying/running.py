@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -14,6 +14,7 @@ from traceattn.capture.options import Progress
 from traceattn.capture.script.plan import Plan
 from traceattn.capture.script.runner import Outcome, run_recorded
 from traceattn.capture.trying.pulse import PulseWatch
+from traceattn.errors import TraceError
 from traceattn.files import atomic_write, scratch_folder
 from traceattn.formats.trial import Observed, Orders
 
@@ -22,6 +23,7 @@ LOG_TAIL_BYTES = 1 << 16
 MOST_ERROR_CHARS = 300
 
 _COMPANION = "traceattn.capture.trying.companion:Companion"
+_TRACE_NAME = re.compile(r"rank\d+(\.cycle\d+)?\.json\.gz")
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: ?)?((?:\w+\.)*\w*(?:Error|Exception|Failed|Unsupported)\b(?::.*)?)$", re.M)
 # Launchers report their own error after the one that matters.
 _LAUNCHER_ERROR = re.compile(r"[\w.]*(ChildFailedError|CalledProcessError|ProcessRaisedException|SignalException)")
@@ -65,6 +67,29 @@ class Start:
             name = signal.Signals(exit_code - 128).name
             return f"the script was ended by {name}" + (", as when memory runs out" if name == "SIGKILL" else "")
         return f"the script exited with status {exit_code}"
+
+
+def remove_earlier_runs(folder: Path, is_run_name: Callable[[str], bool]) -> None:
+    """Remove the traces and logs of an earlier trial, and those of its folders that hold nothing else.
+
+    A trial begins with its baseline, and a run with its log. So a folder without those is the user's own, whatever
+    its name.
+    """
+    try:
+        logs = [log for log in folder.glob(f"*/{LOG_NAME}") if is_run_name(log.parent.name)]
+        if folder / "baseline" / LOG_NAME not in logs:
+            return
+        for log in logs:
+            if log.parent.is_symlink():
+                continue
+            for path in [*(path for path in log.parent.iterdir() if _TRACE_NAME.fullmatch(path.name)), log]:
+                path.unlink()
+            if not any(log.parent.iterdir()):
+                log.parent.rmdir()
+    except OSError as error:
+        raise TraceError(
+            f"{error.filename}: an earlier run cannot be removed ({error.strerror}). Choose another folder."
+        ) from error
 
 
 def start_script(

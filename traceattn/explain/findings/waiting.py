@@ -38,8 +38,7 @@ def data_wait(study: Study, _: Summary) -> Finding | None:
         title = "Copy batches from pinned memory, as the GPU waits for their upload"
         remedy = "Most of it is copying from pageable memory. Use pin_memory=True, and copy with non_blocking=True."
     else:
-        title = "Make the DataLoader keep up with the step"
-        remedy = "Give the DataLoader more workers and pin_memory=True, and copy with non_blocking=True."
+        title, remedy = _more_workers(study)
     return advise(
         study,
         "data-wait",
@@ -52,6 +51,20 @@ def data_wait(study: Study, _: Summary) -> Finding | None:
         fix="no-data-wait",
         always=sizes.must_be_advised("data"),
     )
+
+
+def _more_workers(study: Study) -> tuple[str, str]:
+    """The title and the remedy. Each worker has a copy of the dataset, so more of them can repeat its data."""
+    recording = study.timeline.trace.header.recording
+    is_iterable = recording.iterable_dataset if recording else None
+    workers = "Give the DataLoader more workers and pin_memory=True, and copy with non_blocking=True."
+    sharding = "must first shard its data by get_worker_info(), or each worker yields all of it."
+    generator = "A random generator that the dataset holds needs a seed for each worker and epoch."
+    if is_iterable:
+        title = "Shard the iterable dataset by worker, and then give the DataLoader more workers"
+        return title, f"{workers} The dataset is iterable, so it {sharding} {generator}"
+    if_iterable = f" An iterable dataset {sharding}" if is_iterable is None else ""
+    return "Make the DataLoader keep up with the step", f"{workers}{if_iterable} {generator}"
 
 
 def launch_overhead(study: Study, summary: Summary) -> Finding | None:

@@ -129,9 +129,14 @@ def _pass_is_causal(draft: Draft) -> Outcome:
     if mask and builds_causal_mask(work.timeline, mask.dims):
         evidence = f"{given} ({ms(work.ms(which))}). The compiled code builds that mask, which eager code would skip."
         outcome = _applied(work, which, evidence, "Compile each layer, so that the causal mask is not built")
-        return replace(outcome, lines=("for layer in layers: layer.compile()  # in place of torch.compile(model)",))
+        return replace(
+            outcome, lines=("for layer in layers: layer.compile()  # in place of compiling the whole model",)
+        )
     if mask and mask.kind == "causal":
-        evidence = f"{given} ({ms(work.ms(which))}). The recorder saw that the mask is causal."
+        evidence = (
+            f"{given} ({ms(work.ms(which))}). The recorder saw that the mask is causal, in the one step that it read. "
+            "The fix is wrong if other batches have padding, which `traceattn try` checks."
+        )
         return _applied(work, which, evidence, "Pass is_causal=True in place of the causal mask")
     evidence = (
         f"{given} ({ms(work.ms(which))}). The trace does not hold the mask's values, and this fix is right only for a "
@@ -196,7 +201,7 @@ IS_CAUSAL = Fix(
     "is-causal",
     "explicit-mask",
     "Pass is_causal=True in place of the causal mask",
-    ("F.scaled_dot_product_attention(q, k, v, is_causal=True)  # and no attn_mask",),
+    ("F.scaled_dot_product_attention(q, k, v, is_causal=True)  # and no attn_mask, if no batch has padding",),
     _pass_is_causal,
 )
 CUDNN_BACKEND = _backend_fix("cudnn", CUDNN, "cuDNN", "flash")

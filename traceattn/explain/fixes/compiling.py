@@ -176,7 +176,8 @@ COMPILE = Fix(
     "compile",
     "not-compiled",
     "Compile the model",
-    ("model = torch.compile(model)",),
+    # torch.compile(model) returns a wrapper, whose signature and checkpoint keys are not the model's.
+    ("model.compile()",),
     _compile,
     cost="a minute or so of compiling at the start",
     alternatives=("pad-dims", "channels-last"),

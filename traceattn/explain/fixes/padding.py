@@ -30,6 +30,10 @@ def pad_matmuls(draft: Draft) -> Mask:
     return padded
 
 
+def _cut_logits(size: int | str) -> str:
+    return f"logits = logits[..., :{size}]  # before the loss, to keep the added ones out of the softmax"
+
+
 def _pad(draft: Draft) -> Outcome:
     work = draft.work
     if not work.platform.is_nvidia:
@@ -45,9 +49,14 @@ def _pad(draft: Draft) -> Outcome:
     place = work.place_text(of_this_size)
     return Applied(
         f"{longest.name} ({longest.inputs.describe()}) has the dimension {size}{place}. That is no multiple of "
-        f"{LEAST_MULTIPLE}, which keeps the fast kernels out. Such matmuls take {ms(work.ms(padded))}.",
+        f"{LEAST_MULTIPLE}, which keeps the fast kernels out. Such matmuls take {ms(work.ms(padded))}. "
+        "If the dimension counts classes, the added logits would take part in the softmax. Cut them off before the "
+        "loss and before sampling; with transformers, compute that loss yourself, as Trainer's compute_loss_func does.",
         f"Pad the dimension {size} to {rounded}{place}",
-        (f"nn.Linear(..., {rounded})  # for a transformers vocabulary: model.resize_token_embeddings({rounded})",),
+        (
+            f"nn.Linear(..., {rounded})  # for a transformers vocabulary: model.resize_token_embeddings({rounded})",
+            _cut_logits(size),
+        ),
         where={"category": ("matmul",)},
     )
 
@@ -56,7 +65,10 @@ PAD_DIMS = Fix(
     "pad-dims",
     "misaligned-dims",
     "Pad a matmul's dimension to a multiple of 8",
-    ("model.resize_token_embeddings(pad_to_multiple_of=64)  # or round the layer's size up",),
+    (
+        "model.resize_token_embeddings(pad_to_multiple_of=64)  # or round the layer's size up",
+        _cut_logits("old_size"),
+    ),
     _pad,
     needs_edit=True,
     alternatives=("compile",),

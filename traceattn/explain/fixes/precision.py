@@ -30,6 +30,14 @@ BLIND_AUTOCAST_ON_SHARE = 0.1  # of the time, which the helper kernels of fp32 m
 _KEPT_IN_FP32 = re.compile(r"layer_norm|group_norm|softmax|nll_loss|cross_entropy|::(pow|exp|log|log1p|rsqrt|cumsum)$")
 _GROUPED = r"^aten::_grouped_mm$"
 
+CAST_PARAMETERS = "for p in model.parameters(): p.data = p.data.bfloat16()"
+
+
+def needs_grad_scaler(work: StepWork) -> bool:
+    """Whether the fix `bf16` means fp16 with a GradScaler, as this GPU has no bf16."""
+    capability = work.timeline.device.compute_capability
+    return capability is not None and capability < AMPERE
+
 
 def _allow_tf32(draft: Draft) -> Outcome:
     work = draft.work
@@ -128,8 +136,7 @@ def _weight_casts_ns(work: StepWork) -> Floats:
 
 def _autocast_evidence(work: StepWork, in_fp32: Mask) -> Applied:
     evidence = f"Matmuls, convolutions and attention run in fp32, and take {ms(work.ms(in_fp32))}."
-    capability = work.timeline.device.compute_capability
-    if capability and capability < AMPERE:
+    if needs_grad_scaler(work):
         lines = ('with torch.autocast("cuda", torch.float16): ...  # and a torch.amp.GradScaler',)
         return Applied(f"{evidence} This GPU has no bf16, so use fp16.", "Run in fp16, as this GPU has no bf16", lines)
     return Applied(evidence, f"Run in bf16, as fp32 arithmetic is {_share_text(work, in_fp32)}")
@@ -153,7 +160,9 @@ def _halve_the_weights(draft: Draft, grouped: Mask) -> Applied:
         f"({ms(work.ms(grouped))}) that syncs {in_loop.sum() / work.timeline.steps:,.0f} times per step."
     )
     return Applied(
-        evidence, "Keep the weights in bf16, as _grouped_mm loops and syncs in fp32", ("model.to(torch.bfloat16)",)
+        f"{evidence} Cast only the parameters: model.to() would also round buffers, such as RoPE's frequencies.",
+        "Keep the weights in bf16, as _grouped_mm loops and syncs in fp32",
+        (CAST_PARAMETERS,),
     )
 
 

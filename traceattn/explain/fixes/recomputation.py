@@ -36,7 +36,8 @@ def _keep_activations(draft: Draft) -> Outcome:
     cost = ms(work.ms(which)) if work.platform.is_cpu else f"{ms(work.ms(which))} and {launches}"
     return Applied(
         f"Checkpointing runs the forward pass again inside backward{work.place_text(which)}: {cost} per step. Turn it "
-        "off, for all layers or some, if the activations fit in memory.",
+        "off, for all layers or some, if the activations fit in memory; in a model of your own, call the blocks "
+        "directly. In transformers it also keeps use_cache off, without which packed documents get mixed.",
         f"Turn checkpointing off, which repeats {cost}",
         where={"phase": ("backward",)},
     )
@@ -46,7 +47,7 @@ NO_RECOMPUTE = Fix(
     "no-recompute",
     "recomputation",
     "Turn activation checkpointing off",
-    ("model.gradient_checkpointing_disable()  # or call the blocks directly",),
+    ("model.gradient_checkpointing_disable(); model.config.use_cache = False",),
     _keep_activations,
     cost="memory",
 )

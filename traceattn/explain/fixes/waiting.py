@@ -6,7 +6,7 @@ GRAPHS = Fix(
     "graphs",
     "launch-overhead",
     "Replay the step from a CUDA graph",
-    ('model = torch.compile(model, mode="reduce-overhead")',),
+    ('model.compile(mode="reduce-overhead")',),
     cost="fixed shapes, and some memory",
 )
 NO_SYNC = Fix(
@@ -20,6 +20,7 @@ NO_DATA_WAIT = Fix(
     "no-data-wait",
     "data-wait",
     "Let the loader keep up",
-    ("DataLoader(..., num_workers=8, pin_memory=True, persistent_workers=True)",),
+    # No persistent_workers: such workers never see what the loop changes in the dataset between epochs.
+    ("DataLoader(..., num_workers=8, pin_memory=True)  # an iterable dataset must shard by worker",),
     cost="CPU cores and host memory",
 )
