@@ -1,5 +1,7 @@
 """Each kind of wait, planted in a step whose GPU work is one matmul of 10 ms."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,6 +10,7 @@ from paper import ALL_REDUCE, CUDNN_FORWARD, GEMM, POINTWISE, Paper, codes, micr
 import traceattn
 
 UPLOAD = "Memcpy HtoD (Pageable -> Device)"
+DOWNLOAD = "Memcpy DtoH (Device -> Pinned)"
 
 
 def steps_with(host_work, length, steps=3):
@@ -97,6 +100,39 @@ def test_a_stall_is_named_from_what_the_trace_has(host_work, said, not_said):
     assert first["code"] == "host-stall"
     assert [words for words in said if words not in first["text"]] == []
     assert [words for words in not_said if words in first["text"]] == []
+
+
+@pytest.mark.parametrize(
+    ("category", "name"),
+    [("cuda_runtime", "cudaEventQuery"), ("cpu_op", "aten::sort"), ("user_annotation", "tokenize")],
+)
+@pytest.mark.parametrize("offset", [0, 4000, 10_000])
+def test_a_culprit_is_blamed_for_no_more_than_it_took(category, name, offset):
+    paper = steps_with(lambda paper, start, _: paper.span(category, name, start + offset, 20_000), 30_000)
+    stall = finding(paper.figures(), "host-stall")
+    assert stall["title"] == f"Shorten the host's stalls, above all in {name}"
+    assert re.findall(r"([\d.]+) ms", stall["text"]) == ["30.0", "20.0", "10.0"]
+    assert re.search(rf"20\.0 ms for [^;]* in {name}; 10\.0 ms for Python", stall["text"])
+
+
+def test_a_sum_over_several_calls_says_how_many():
+    def two_calls(paper, start, length):
+        paper.call("cudaEventQuery", start + 1, 9990).call("cudaEventQuery", start + 10_001, 9990)
+
+    assert "in 2 calls of cudaEventQuery" in finding(steps_with(two_calls, 20_000).figures(), "host-stall")["text"]
+
+
+def test_a_range_that_also_launches_kernels_is_not_to_be_moved_out_of_the_step():
+    paper = steps_with(lambda paper, start, length: paper.range("forward", start, length + 15), 20_000)
+    assert finding(paper.figures(), "host-stall")["title"] == "Shorten the host's work inside forward"
+
+
+def test_the_stall_that_ends_the_trace_is_the_one_that_ends_each_step():
+    paper = Paper()
+    for start in (0, 30_000):
+        paper.step(start, 30_000).op("aten::mm", start, 8).launch(GEMM, start + 2, start + 10, 10_000)
+        paper.item(start + 20, start + 10_012)
+    assert "ms per step for Python, I/O or a sleep, before aten::mm." in finding(paper.figures(), "host-stall")["text"]
 
 
 def test_pauses_in_many_unrelated_ops_are_blamed_on_none_of_them():
@@ -198,6 +234,74 @@ def test_each_sync_has_a_kind(before, op, kind):
     paper = Paper().step(0, 200).op(before, 0, 10).launch(POINTWISE, 2, 10, 100).op(op, 20, 100)
     paper.launch("Memcpy DtoH (Device -> Pinned)", 22, 111, 1).call("cudaStreamSynchronize", 30, 85)
     assert [(sync["kind"], sync["count"]) for sync in paper.figures()["syncs"]] == [(kind, 1)]
+
+
+def syncs_of(paper):
+    return sorted((sync["kind"], sync["name"], sync["count"]) for sync in paper.figures()["syncs"])
+
+
+@pytest.mark.parametrize(
+    ("op", "copy", "kind", "name"),
+    [
+        ("aten::is_nonzero", DOWNLOAD, "item", "a tensor used as a condition"),
+        ("aten::to", DOWNLOAD, "download", ".cpu(), a device-to-host copy"),
+        ("aten::copy_", DOWNLOAD, "download", "a blocking device-to-host copy"),
+        ("aten::to", UPLOAD, "upload", "a blocking host-to-device copy"),
+        ("aten::index", DOWNLOAD, "data-dependent", "aten::index"),
+        ("aten::index", UPLOAD, "upload", "an upload in aten::index"),
+        ("aten::to", "Memcpy", "other", "aten::to"),
+        (None, "Memcpy DtoH (Device -> Pageable)", "download", "a blocking device-to-host copy"),
+        (None, UPLOAD, "upload", "a blocking host-to-device copy"),
+    ],
+)
+def test_a_copy_and_the_wait_for_it_are_one_sync_named_by_its_op_and_direction(op, copy, kind, name):
+    paper = Paper().step(0, 200).launch(POINTWISE, 2, 10, 100)
+    if op:
+        paper.op(op, 20, 100)
+    paper.call("cudaMemcpyAsync", 22, 91).work(copy, 111, 1).call("cudaStreamSynchronize", 114, 2)
+    assert syncs_of(paper) == [(kind, name, 1)]
+
+
+@pytest.mark.parametrize("copy", [DOWNLOAD, UPLOAD])
+@pytest.mark.parametrize(
+    ("call", "op", "kind", "name"),
+    [
+        ("cudaFree", None, "free", "cudaFree"),
+        ("cudaFree", "aten::to", "free", "cudaFree"),
+        ("hipFree", "aten::nonzero", "free", "hipFree"),
+        ("cudaStreamSynchronize", None, "synchronize", "cudaStreamSynchronize"),
+        ("cudaEventSynchronize", None, "synchronize", "cudaEventSynchronize"),
+        ("cudaDeviceSynchronize", None, "synchronize", "torch.cuda.synchronize()"),
+        ("cudaStreamSynchronize", "aten::copy_", "other", "aten::copy_"),
+    ],
+)
+def test_a_sync_is_not_named_after_an_earlier_copy_that_is_not_its_own(copy, call, op, kind, name):
+    paper = Paper().step(0, 200).launch(POINTWISE, 2, 10, 100).op("aten::to", 10, 8).launch(copy, 12, 111, 1)
+    if op:
+        paper.op(op, 20, 100)
+    assert syncs_of(paper.call(call, 30, 85)) == [(kind, name, 1)]
+
+
+def test_without_ops_a_sync_has_only_the_name_of_its_call():
+    paper = Paper().step(0, 200).launch(POINTWISE, 2, 10, 100).call("cudaDeviceSynchronize", 30, 85)
+    assert syncs_of(paper) == [("other", "cudaDeviceSynchronize", 1)]
+
+
+def test_a_value_read_after_a_fused_optimizer_is_not_the_scalers():
+    paper = Paper().step(0, 200)
+    for number, op in enumerate(["_amp_foreach_non_finite_check_and_unscale_", "_fused_adamw_", "_amp_update_scale_"]):
+        paper.op(f"aten::{op}", 10 * number, 8).launch(POINTWISE, 10 * number + 2, 30 * number + 10, 30)
+    assert syncs_of(paper.item(40, 102)) == [("item", ".item()", 1)]
+
+
+def test_emptying_the_cache_is_the_allocators_wait_and_no_copy():
+    def frees(paper, start, length):
+        for at in range(start, start + length, 500):
+            paper.call("cudaFree", at + 1, 490)
+
+    figures = steps_with(frees, 10_000).figures(step_ms=20)
+    assert [one["code"] for one in advice(figures)] == ["allocator-stall"]
+    assert sorted((sync["name"], sync["count"]) for sync in figures["syncs"]) == [(".item()", 1), ("cudaFree", 20)]
 
 
 def test_cudnn_building_a_plan_for_each_length_is_compilation():

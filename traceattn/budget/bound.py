@@ -12,7 +12,7 @@ CAUSES_OF_BOUND: dict[Bound, tuple[Part, ...]] = {
 }
 
 
-def bound_of(busy_ms: float, step_ms: float, budget_ms: Budget, exposed_transfer_ms: float = 0.0) -> Bound:
+def bound_of(busy_ms: float, step_ms: float, budget_ms: Budget, exposed_transfer_ms: float) -> Bound:
     """A collective or a transfer that no computation hides is waiting, though it keeps the device busy."""
     computing_ms = busy_ms - budget_ms["communication"] - exposed_transfer_ms
     if computing_ms >= DEVICE_BOUND_SHARE * step_ms:

@@ -6,13 +6,15 @@ from traceattn.timeline.intervals import Intervals
 from traceattn.timeline.model import Timeline
 
 # As in `Memcpy HtoD (Pageable -> Device)`. XPU writes `M2D` for the host's plain memory, and `H2D` for pinned.
-UPLOAD = r"^Memcpy (HtoD|[HM]2D)"
-DOWNLOAD = r"^Memcpy (DtoH|D2[HM])"
+UPLOAD_NAME = r"^Memcpy (HtoD|[HM]2D)"
+DOWNLOAD_NAME = r"^Memcpy (DtoH|D2[HM])"
 
 
 def is_transfer(timeline: Timeline, category: Ints) -> Mask:
     """For each piece of work. A copy that a collective makes is communication."""
-    return timeline.events.named(timeline.work.row, f"{UPLOAD}|{DOWNLOAD}") & (category != Category.COMMUNICATION)
+    return timeline.events.named(timeline.work.row, f"{UPLOAD_NAME}|{DOWNLOAD_NAME}") & (
+        category != Category.COMMUNICATION
+    )
 
 
 def exposed_transfers(timeline: Timeline, category: Ints) -> Intervals:

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+from traceattn.explain.findings.wait_sizes import wait_sizes
 from traceattn.explain.study import Study
 from traceattn.replay.scenarios import Scenario
 from traceattn.results.advice import Finding
 from traceattn.results.attention import AttentionSummary
+from traceattn.results.units import share_of
 from traceattn.results.wording import WAITING_FOR, lower_first, percent, predicted_gain
 
 STANDARD_SCENARIOS = (Scenario({"attention": 2}), Scenario({"attention": math.inf}))
@@ -21,7 +23,12 @@ def write_verdict(study: Study, attention: AttentionSummary, findings: Sequence[
     if any(finding.code == "unexplained-idle" for finding in findings):
         # Gains are shares of a step that the trace largely does not show.
         return _attention_share(study, attention)
-    sentences = (_attention_share(study, attention), _attention_gain(study, attention), _best_fix(study, findings))
+    sentences = (
+        _attention_share(study, attention),
+        _attention_gain(study, attention),
+        _transfer_share(study),
+        _best_fix(study, findings),
+    )
     return " ".join(filter(None, sentences))
 
 
@@ -37,7 +44,8 @@ def _attention_share(study: Study, attention: AttentionSummary) -> str:
     if study.timeline.mode == "cpu":
         return f"Attention is {at_least}{percent(attention.share_of_device)} of the op time on the CPU."
     if not (study.step.is_true and study.step_fits_trace and study.timeline.warmup.is_typical):
-        return f"Attention is {at_least}{percent(attention.share_of_device)} of the GPU's work."
+        whole = "busy time" if _waits_for_transfers(study) else "work"
+        return f"Attention is {at_least}{percent(attention.share_of_device)} of the GPU's {whole}."
     return f"Attention is {at_least}{percent(attention.share_of_step)} of this step."
 
 
@@ -60,6 +68,19 @@ def _attention_gain(study: Study, attention: AttentionSummary) -> str | None:
     elif study.true_budget_ms and saved_share < HOST_LIMIT_SHARE * attention.share_of_step:
         because = ", as the GPU would then wait longer"
     return f"Twice as fast would gain {predicted_gain(twice)}; free would gain {predicted_gain(free)}{because}."
+
+
+def _waits_for_transfers(study: Study) -> bool:
+    return study.bound == "transfer" or (study.bound == "mixed" and wait_sizes(study).largest == "transfer")
+
+
+def _transfer_share(study: Study) -> str | None:
+    """The budget has these copies among the GPU's work, so the verdict says that they are waiting."""
+    if not _waits_for_transfers(study):
+        return None
+    share = share_of(study.exposed_transfer_ms, max(study.step.ms, study.busy_ms))
+    step = "step" if study.step.is_true else "traced step"
+    return f"For {percent(share)} of the {step} the GPU only copies to or from the CPU."
 
 
 def _best_fix(study: Study, findings: Sequence[Finding]) -> str | None:

@@ -28,7 +28,8 @@ from traceattn.results.wording import counted, ms, percent
 
 MAX_CALLS = 8
 FIRST_CALLS = 3
-_ON_FIRST_SCREEN = ("left-out-steps", "inference-steps")  # notes that say which steps the figures are about
+# Notes that say what the figures are about.
+_ON_FIRST_SCREEN = ("left-out-steps", "inference-steps", "linear-attention", "several-gpus")
 
 
 def report_document(summary: Summary, asked: int = 0, catalogue: Catalogue | None = None) -> Document:
@@ -109,7 +110,10 @@ def _context(summary: Summary) -> str:
     if times.true is not None:
         step = f"{ms(times.true)} per step ({ms(times.traced)} under the profiler)"
     bound = {"unknown": "bound unknown", "mixed": "partly device-bound"}.get(summary.bound, f"{summary.bound}-bound")
-    if summary.busy_share is not None and summary.bound != "communication":  # there, busy is mostly waiting
+    busy_includes_waiting = summary.bound in ("communication", "transfer") or (
+        summary.bound == "mixed" and any(finding.code == "exposed-transfer" for finding in summary.findings)
+    )
+    if summary.busy_share is not None and not busy_includes_waiting:
         bound += f", {percent(summary.busy_share)} busy" + (" in the trace" if times.true is None else "")
     rank = [f"rank {summary.environment.rank} of {len(summary.ranks)} read"] if summary.ranks else []
     return " · ".join(

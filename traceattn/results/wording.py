@@ -50,6 +50,13 @@ def signed_ms(value_ms: float) -> str:
     return ("+" if value_ms >= 0.0005 else "") + ms(value_ms)
 
 
+def size(size_bytes: float) -> str:
+    for unit, unit_bytes in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size_bytes >= unit_bytes:
+            return f"{figure(size_bytes / unit_bytes)} {unit}"
+    return f"{size_bytes:.0f} B"
+
+
 def percent(share: float) -> str:
     return f"{share:.0%}" if abs(share) >= 0.0195 or abs(share) < 0.0005 else f"{share:.1%}"
 
@@ -76,6 +83,10 @@ def gain_range(low: float, high: float) -> str:
 
 def predicted_gain(prediction: Prediction) -> str:
     """The likeliest gain, or the range where one figure would claim too much."""
+    return _gain_or_range(prediction) + (" in GPU time" if prediction.gain_of == "gpu-work" else "")
+
+
+def _gain_or_range(prediction: Prediction) -> str:
     likeliest, low, high = prediction.gain, prediction.gain_low, prediction.gain_high
     if likeliest is None or low is None or high is None:
         return "an unknown amount"

@@ -2,6 +2,7 @@
 
 from traceattn.explain.findings import attention, data, job, waiting
 from traceattn.explain.findings.fixing import cause_before_syncs, combine, fix_findings, mark_alternatives
+from traceattn.explain.findings.transfers import exposed_transfer
 from traceattn.explain.findings.unfixed import unfixed_findings
 from traceattn.explain.study import Study
 from traceattn.results.advice import Finding
@@ -11,7 +12,7 @@ from traceattn.results.terms import FINDING_KINDS
 
 def find_all(study: Study, summary: Summary) -> tuple[Finding, ...]:
     """Doubts first, then advice by predicted gain, then notes."""
-    rules = (*job.RULES, *data.RULES, *attention.RULES, *waiting.RULES)
+    rules = (*job.RULES, *data.RULES, *attention.RULES, *waiting.RULES, exposed_transfer)
     found = [finding for rule in rules if (finding := rule(study, summary))]
     fixed = fix_findings(study)
     found += [*fixed, *unfixed_findings(study, summary, fixed)]

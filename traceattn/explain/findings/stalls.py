@@ -3,13 +3,13 @@
 from typing import NamedTuple
 
 from traceattn.explain.findings.advice import advise
-from traceattn.explain.findings.wait_sizes import wait_sizes
-from traceattn.explain.sections.stalls import Stall, StallKind, largest_stall
+from traceattn.explain.findings.wait_sizes import MAX_LISTED, NEARLY_ALL, wait_sizes
+from traceattn.explain.sections.stalls import Stall, StallKind, largest_stalls
 from traceattn.explain.study import Study
 from traceattn.replay.scenarios import Scenario
 from traceattn.results.advice import Finding
 from traceattn.results.report import Summary
-from traceattn.results.wording import ms
+from traceattn.results.wording import ms, number
 
 NO_STALL = Scenario(switches=("no-stall",))
 
@@ -27,7 +27,7 @@ class _Wording(NamedTuple):
     remedy: str
 
 
-_OUT_OF_THE_WAY = "Speed it up, or move it to DataLoader workers or a thread."
+_SPEED_UP_OR_MOVE = "Speed it up, or move it to DataLoader workers or a thread."
 _WORDINGS: dict[StallKind, _Wording] = {
     "cpu-optimizer": _Wording(
         "Move the optimizer ({}) to the GPU",
@@ -38,7 +38,7 @@ _WORDINGS: dict[StallKind, _Wording] = {
     "cuda-call": _Wording(
         "Find out why the driver holds up {}",
         "Find out why the driver holds up a CUDA call",
-        "a CUDA call that does not return",
+        "a CUDA call that is slow to return",
         "Look for another thread or process that uses the GPU, or for memory running short.",
     ),
     "cpu-ops": _Wording(
@@ -54,10 +54,10 @@ _WORDINGS: dict[StallKind, _Wording] = {
         "Check whether it compiles, tunes or runs Python code in each call.",
     ),
     "python": _Wording(
-        "Take {} out of the GPU's way",
+        "Speed up {}, or move it out of the step",
         "Find the Python, I/O or sleep that the GPU waits for",
         "Python, I/O or a sleep",
-        _OUT_OF_THE_WAY,
+        _SPEED_UP_OR_MOVE,
     ),
     "scattered": _Wording(
         "Give the training thread a core of its own, as it keeps pausing",
@@ -67,10 +67,10 @@ _WORDINGS: dict[StallKind, _Wording] = {
         "a container's CPU limit.",
     ),
     "unseen": _Wording(
-        "Take {} out of the GPU's way",
+        "Speed up {}, or move it out of the step",
         "Find the long host work that the GPU waits for",
         "host work with no CUDA call",
-        _OUT_OF_THE_WAY,
+        _SPEED_UP_OR_MOVE,
     ),
 }
 
@@ -85,48 +85,59 @@ def host_stall(study: Study, _: Summary) -> Finding | None:
     on_cpu = study.timeline.mode == "cpu"
     if not (study.timeline.has_launches or on_cpu) or study.is_incomplete or not is_stalled(study):
         return None
-    if (stall := largest_stall(study)) is None:
+    if not (stalls := largest_stalls(study, MAX_LISTED)):
         return None
+    stall = stalls[0]
     # Without a device, long ops are the work itself, and a pause at no known line may be the wait for an unseen GPU.
     if on_cpu and not (stall.kind == "python" and stall.location.source and stall.wait_ms > LEAST_CPU_STALL_MS):
         return None
-    sizes, wording = wait_sizes(study), _WORDINGS[stall.kind]
-    if on_cpu:
-        wording = wording._replace(title="Take {} out of the step's way")
+    sizes, all_ms = wait_sizes(study), study.timeline.per_step_ms(study.idle.stalled_ns.sum())
+    stands_for_all = stall.wait_ms >= NEARLY_ALL * all_ms
+    what = _described(stall)
+    if not stands_for_all:
+        parts = "; ".join(f"{ms(one.wait_ms)} for {_described(one)}" for one in stalls)
+        what = f"long host work in several places. In the trace it waits {parts}"
     waiter = "step" if on_cpu else "GPU"
-    culprit = stall.name or stall.location.text
-    all_ms = study.timeline.per_step_ms(study.idle.stalled_ns.sum())
-    what = f"{wording.what}{_whereabouts(stall)}"
-    if 3 * stall.wait_ms < 2 * all_ms:
-        what = f"long host work, above all ({ms(stall.wait_ms)} in the trace) {what}"
     return advise(
         study,
         "host-stall",
         f"The {waiter} waits {ms(sizes.ms['stalls'])} per step for {what}. {_remedy(study, stall)}",
         scenario=NO_STALL,
-        change="No such wait",
+        change="No such wait" if stands_for_all else "No stall at all",
         table="waits",
         where={"cause": ("wait_host",)},
-        title=wording.title.format(culprit) if culprit else wording.nameless_title,
+        title=_title(stall, stands_for_all),
         always=sizes.must_be_advised("stalls"),
     )
 
 
-def _whereabouts(stall: Stall) -> str:
-    """As in ", in augment (data.py:53), mostly in sort()"."""
-    location = stall.location
-    parts = [f"in {stall.name}"] if stall.name else []
+def _title(stall: Stall, stands_for_all: bool) -> str:
+    wording, culprit = _WORDINGS[stall.kind], stall.name or stall.location.text
+    if not stands_for_all:
+        return "Shorten the host's stalls" + (
+            f", above all {'in' if stall.name else 'at'} {culprit}" if culprit else ""
+        )
+    if stall.launches_kernels and stall.kind in ("python", "unseen", "cpu-ops"):
+        return f"Shorten the host's work inside {culprit}"
+    return wording.title.format(culprit) if culprit else wording.nameless_title
+
+
+def _described(stall: Stall) -> str:
+    """As in "Python, I/O or a sleep, in augment (data.py:53), mostly in sort()"."""
+    location, parts = stall.location, [_WORDINGS[stall.kind].what]
+    if stall.name:
+        parts.append(f"in {number(stall.calls)} calls of {stall.name}" if stall.calls > 1 else f"in {stall.name}")
     if stall.inner:
         parts.append(f"mostly in {stall.inner}")
     if stall.caller:
         parts.append(f"called from {stall.caller}")
     elif location.source and not stall.is_function:
-        parts.append(f"at {location.source}")
+        parts.append(f"{'at' if stall.has_one_line else 'mostly at'} {location.source}")
     if location.module:
         parts.append(f"in the module {location.module}")
-    if not parts and stall.before:
+    if len(parts) == 1 and stall.before:
         parts.append(f"before {stall.before}")
-    return "".join(f", {part}" for part in parts)
+    return ", ".join(parts)
 
 
 def _remedy(study: Study, stall: Stall) -> str:

@@ -5,7 +5,7 @@ import numpy as np
 
 from traceattn.budget.syncs import KIND_BY_KEY, OTHER
 from traceattn.explain.findings.advice import advise
-from traceattn.explain.findings.wait_sizes import WaitSizes, wait_sizes
+from traceattn.explain.findings.wait_sizes import Wait, WaitSizes, wait_sizes
 from traceattn.explain.study import Study
 from traceattn.replay.scenarios import Scenario
 from traceattn.results.advice import Finding
@@ -18,6 +18,7 @@ MANY_SYNCS = 10  # per step: worth a note, whatever they cost
 MAX_LISTED = 3  # beyond that, syncs of one name are listed together
 # Syncs whose own wait is below this share of some long host work only keep that work from hiding behind the device's.
 BYSTANDER_SHARE = 0.25
+_WITH_THEIR_OWN_CAUSE: tuple[Wait, ...] = ("stalls", "data", "compile", "allocator", "transfer")
 
 
 def launches_block(study: Study) -> bool:
@@ -71,7 +72,7 @@ def host_sync(study: Study, summary: Summary) -> Finding | None:
 def _are_bystanders(study: Study, sizes: WaitSizes) -> bool:
     """Removing them would gain, but only by hiding a wait that has its own cause, or that is the profiler's."""
     profiler_ms = study.timeline.per_step_ms(study.idle.profiler_ns.sum())
-    others_ms = max(sizes.ms["stalls"], sizes.ms["data"], sizes.ms["compile"], profiler_ms)
+    others_ms = max(profiler_ms, *(sizes.ms[wait] for wait in _WITH_THEIR_OWN_CAUSE))
     return sizes.ms["syncs"] < BYSTANDER_SHARE * others_ms
 
 

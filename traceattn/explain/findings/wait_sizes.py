@@ -11,7 +11,11 @@ from traceattn.results.units import share_of
 NOTABLE_SHARE = 0.02
 ALWAYS_ADVISED_SHARE = 0.05  # the largest wait is advice from here on, even if it may be the profiler's doing
 
-Wait = Literal["syncs", "data", "stalls", "dispatch", "compile", "allocator", "communication"]
+# Of a wait. A finding's gain is for all of the wait, so one culprit stands for it only if it causes nearly all.
+NEARLY_ALL = 0.9
+MAX_LISTED = 2  # culprits in the text of a finding, where no one stands for all
+
+Wait = Literal["syncs", "data", "stalls", "dispatch", "compile", "allocator", "communication", "transfer"]
 
 
 class WaitSizes(Struct, frozen=True):
@@ -45,5 +49,6 @@ def wait_sizes(study: Study) -> WaitSizes:
         "compile": budget_ms["wait_compile"],
         "allocator": budget_ms["wait_allocator"],
         "communication": budget_ms["communication"] + budget_ms["wait_communication"],
+        "transfer": study.exposed_transfer_ms,
     }
     return WaitSizes(sizes_ms, study.step.ms)

@@ -7,9 +7,11 @@ from msgspec import Struct
 
 from traceattn.budget.culprits import Culprits, culprit_name, find_culprits
 from traceattn.budget.idle import GAPS
+from traceattn.budget.stalls import STALL_NS
 from traceattn.explain.sections.grouping import groups_by_total
 from traceattn.explain.study import Study
-from traceattn.kineto.events import Indexes, Kind, Nanoseconds, Rows
+from traceattn.kineto.events import Indexes, Kind, Mask, Nanoseconds, Rows
+from traceattn.roofline.alike import number_alike
 from traceattn.timeline.intervals import Intervals, pick
 from traceattn.timeline.modules import Location, Where
 from traceattn.timeline.steps import OPTIMIZER_STEP
@@ -34,17 +36,32 @@ class IdleCulprits(Struct, frozen=True):
     names: list[str]
 
 
-class Stall(Struct, frozen=True):
+class Stall(Struct, frozen=True, kw_only=True):
     """The stalls that have one culprit. A name is None where the trace has none."""
 
     kind: StallKind
-    name: str | None
-    is_function: bool  # the name is that of a Python function, with its file and line
-    caller: str | None  # the user's function that led to it, where it is not the user's own
-    inner: str | None  # what it spends most of its time in
-    before: str | None  # the op that the device was waiting for
-    location: Location
-    wait_ms: float  # the device's, per traced step
+    wait_ms: float  # the device's, per traced step, and only while the culprit ran
+    name: str | None = None
+    calls: float = 1.0  # of the culprit, per step
+    is_function: bool = False  # the name is that of a Python function, with its file and line
+    launches_kernels: bool = False  # the culprit also does the GPU's work, so the stall is only a part of it
+    caller: str | None = None  # the user's function that led to it, where it is not the user's own
+    inner: str | None = None  # what it spends most of its time in
+    before: str | None = None  # the op that the device was waiting for
+    location: Location = Location()
+    has_one_line: bool = True  # or else `location` holds for only most of the time
+
+
+class _Pieces(Struct, frozen=True):
+    """One entry for each piece of a stall that has one culprit, or none."""
+
+    start_ns: Nanoseconds
+    end_ns: Nanoseconds
+    around: Culprits
+    culprit: Rows  # the one of `around` that is named, or -1
+    is_cpu_optimizer: Mask
+    waited_ns: Nanoseconds  # the device's, while the culprit ran
+    located_by: Indexes  # the piece whose line and next op it has, which is nearly always itself
 
 
 def idle_culprits(study: Study) -> IdleCulprits:
@@ -64,84 +81,137 @@ def idle_culprits(study: Study) -> IdleCulprits:
 
 
 def largest_stall(study: Study) -> Stall | None:
-    """Of the long stretches of host work, those with the culprit that the device waits for most."""
+    return next(iter(largest_stalls(study, 1)), None)
+
+
+def largest_stalls(study: Study, most: int) -> list[Stall]:
+    """The long stretches of host work by culprit, those that the device waits for most first."""
     timeline, stalls = study.timeline, study.host.stalls
-    waited_ns = _waited_ns(study)
-    if not waited_ns.any():
-        return None
-    events = timeline.events
-    culprits = find_culprits(timeline, study.host.threads, stalls.start_ns, stalls.end_ns)
-    next_op = _next_op(study, stalls)
-    doing = pick(events.name, culprits.doing)
-    key = np.where(doing >= 0, doing, len(events.names) + 1 + pick(events.name, next_op))
-    at, _, total_ns = next(groups_by_total(waited_ns, key))
-    if _are_scattered(study, culprits, waited_ns, key, total_ns):
-        nowhere = study.modules.of_places(culprits.place[:0], waited_ns[:0])
-        return Stall("scattered", None, False, None, None, None, nowhere, timeline.per_step_ms(waited_ns.sum()))
-    alike = np.flatnonzero(key == key[at])
-    longest = int(alike[waited_ns[alike].argmax()])
-    kind = _kind(study, culprits, longest)
-    named = culprits.range if kind == "cpu-optimizer" else culprits.doing
+    is_felt = _waited_ns(study, stalls.start_ns, stalls.end_ns) > 0
+    if not is_felt.any():
+        return []
+    pieces = _cut_at_culprits(study, Intervals(stalls.start_ns[is_felt], stalls.end_ns[is_felt]))
+    keys = _culprit_keys(study, pieces)
+    groups = [group for group in groups_by_total(pieces.waited_ns, keys) if group[2] > 0]
+    if groups and _are_scattered(study, pieces, places=len(groups), largest_ns=groups[0][2]):
+        return [Stall(kind="scattered", wait_ms=timeline.per_step_ms(pieces.waited_ns.sum()))]
+    return [_describe(study, pieces, np.flatnonzero(keys == keys[at])) for at, _, _ in groups[:most]]
 
-    def name_unless_named(rows: Rows) -> str | None:
-        return None if rows[longest] in (-1, named[longest]) else culprit_name(events, int(rows[longest]))
 
+def _cut_at_culprits(study: Study, stalls: Intervals) -> _Pieces:
+    """Stalls that touch form one stretch. What lies outside its culprit is another stall, or else nobody's.
+
+    host    Python ...... | cudaLaunchKernel ............ |
+    pieces  [ no culprit ][ cudaLaunchKernel             ]
+    """
+    events, start_ns, end_ns = study.timeline.events, stalls.start_ns, stalls.end_ns
+    while True:
+        culprits = find_culprits(study.timeline, study.host.threads, start_ns, end_ns)
+        is_cpu_optimizer = _in_cpu_optimizer(study, culprits)
+        culprit = np.where(is_cpu_optimizer, culprits.range, culprits.doing)
+        own_start_ns = np.where(culprit >= 0, np.maximum(events.start_ns[culprit], start_ns), start_ns)
+        own_end_ns = np.where(culprit >= 0, np.minimum(events.end_ns[culprit], end_ns), end_ns)
+        cuts_ns = np.append(
+            own_start_ns[own_start_ns - start_ns > STALL_NS], own_end_ns[end_ns - own_end_ns > STALL_NS]
+        )
+        if not len(cuts_ns):
+            waited_ns = _waited_ns(study, own_start_ns, own_end_ns)
+            located_by = _located_by(study, start_ns, end_ns, culprit)
+            return _Pieces(start_ns, end_ns, culprits, culprit, is_cpu_optimizer, waited_ns, located_by)
+        start_ns, end_ns = np.sort(np.append(start_ns, cuts_ns)), np.sort(np.append(end_ns, cuts_ns))
+
+
+def _in_cpu_optimizer(study: Study, culprits: Culprits) -> Mask:
+    in_optimizer = (culprits.range >= 0) & study.timeline.events.named(culprits.range, OPTIMIZER_STEP)
+    return in_optimizer & (culprits.call < 0) & ~_launch_kernels(study, culprits.range)
+
+
+def _located_by(study: Study, start_ns: Nanoseconds, end_ns: Nanoseconds, culprit: Rows) -> Indexes:
+    """A stall without a culprit is known by the op after it, and none follows at the end of the trace. Steps repeat,
+    so such a stall is the same as one that ends the step before."""
+    located_by, step_end_ns = np.arange(len(culprit)), study.timeline.host_steps.end_ns[-2:]
+    ends_step = [np.flatnonzero((start_ns < one_ns) & (one_ns <= end_ns) & (culprit < 0)) for one_ns in step_end_ns]
+    if len(ends_step[0]):
+        located_by[ends_step[-1]] = ends_step[0][0]
+    return located_by
+
+
+def _culprit_keys(study: Study, pieces: _Pieces) -> Indexes:
+    """Pieces are alike if their culprits have one name; without one, if they have one line; or else one next op."""
+    names = study.timeline.events.name
+    name = pick(names, pieces.culprit)
+    source = np.where(name < 0, study.modules.at(pieces.around.place).source, -1)
+    next_op = np.where((name < 0) & (source < 0), pick(names, _next_op(study, pieces.end_ns)), -1)
+    return number_alike(name, source, next_op)[1][pieces.located_by]
+
+
+def _describe(study: Study, pieces: _Pieces, alike: Indexes) -> Stall:
+    timeline, events, around = study.timeline, study.timeline.events, pieces.around
+    alike = alike[pieces.waited_ns[alike] > 0]
+    longest = int(alike[pieces.waited_ns[alike].argmax()])
+    kind, culprit = _kind(study, pieces, longest), int(pieces.culprit[longest])
+
+    def name_unless_culprit(rows: Rows) -> str | None:
+        return None if rows[longest] in (-1, culprit) else culprit_name(events, int(rows[longest]))
+
+    where = study.modules.at(around.place[pieces.located_by[alike]])
     return Stall(
         kind=kind,
-        name=culprit_name(events, int(named[longest])) if named[longest] >= 0 else None,
-        is_function=bool(named[longest] >= 0 and events.kind[named[longest]] == Kind.FRAME),
-        caller=name_unless_named(culprits.caller),
-        inner=name_unless_named(culprits.innermost_frame) if kind == "python" else None,
-        before=timeline.name_of(next_op[[longest]])[0],
-        location=study.modules.of_places(culprits.place[alike], waited_ns[alike]),
-        wait_ms=timeline.per_step_ms(total_ns),
+        wait_ms=timeline.per_step_ms(pieces.waited_ns[alike].sum()),
+        name=culprit_name(events, culprit) if culprit >= 0 else None,
+        calls=len(np.unique(pieces.culprit[alike])) / timeline.steps,
+        is_function=bool(culprit >= 0 and events.kind[culprit] == Kind.FRAME),
+        launches_kernels=bool(_launch_kernels(study, pieces.culprit[[longest]])[0]),
+        caller=name_unless_culprit(around.caller),
+        inner=name_unless_culprit(around.innermost_frame) if kind == "python" else None,
+        before=timeline.name_of(_next_op(study, pieces.end_ns[pieces.located_by[[longest]]]))[0],
+        location=study.modules.locate(where, pieces.waited_ns[alike]),
+        has_one_line=len(np.unique(where.source)) == 1,
     )
 
 
-def _are_scattered(study: Study, culprits: Culprits, waited_ns: Nanoseconds, key: Indexes, largest_ns: float) -> bool:
+def _are_scattered(study: Study, pieces: _Pieces, places: int, largest_ns: float) -> bool:
     """Whether the thread pauses wherever it happens to be, so that no one place is to blame."""
-    felt = waited_ns > 0
-    if len(np.unique(key[felt])) < SCATTERED_PLACES or largest_ns > SCATTERED_SHARE * waited_ns.sum():
+    if places < SCATTERED_PLACES or largest_ns > SCATTERED_SHARE * pieces.waited_ns.sum():
         return False
-    timeline, ops = study.timeline, culprits.op[felt & (culprits.op >= 0) & (culprits.call < 0)]
+    around, is_felt = pieces.around, pieces.waited_ns > 0
+    timeline, ops = study.timeline, around.op[is_felt & (around.op >= 0) & (around.call < 0)]
     first, stop = np.searchsorted(timeline.work.launch_ns, [timeline.events.start_ns[ops], timeline.events.end_ns[ops]])
     in_launching_op = (stop > first) & timeline.events.named(ops, "^aten::")
-    return bool(in_launching_op.sum() + (felt & (culprits.call >= 0)).sum() >= PAUSED_LAUNCHES)
+    return bool(in_launching_op.sum() + (is_felt & (around.call >= 0)).sum() >= PAUSED_LAUNCHES)
 
 
-def _waited_ns(study: Study) -> Nanoseconds:
-    """For each stall, how long the device waited for the host during it."""
-    idle, stalls, skew_ns = study.idle, study.host.stalls, study.timeline.clock_skew_ns
+def _waited_ns(study: Study, start_ns: Nanoseconds, end_ns: Nanoseconds) -> Nanoseconds:
+    """How long the device waited during each of these stretches of long host work."""
+    idle, skew_ns = study.idle, study.timeline.clock_skew_ns
     is_stalled = idle.stalled_ns > 0
     waiting = Intervals(idle.start_ns[is_stalled] + skew_ns, idle.end_ns[is_stalled] + skew_ns)
-    return waiting.overlap(stalls.start_ns, stalls.end_ns)
+    return waiting.overlap(start_ns, end_ns)
 
 
-def _next_op(study: Study, stalls: Intervals) -> Rows:
+def _next_op(study: Study, time_ns: Nanoseconds) -> Rows:
     timeline = study.timeline
-    following = np.searchsorted(timeline.work.launch_ns, stalls.end_ns)
-    return np.append(timeline.work_op, -1)[following]
+    return np.append(timeline.work_op, -1)[np.searchsorted(timeline.work.launch_ns, time_ns)]
 
 
-def _kind(study: Study, culprits: Culprits, stall: int) -> StallKind:
-    timeline, stalls = study.timeline, study.host.stalls
-    in_range, op = culprits.range[[stall]], int(culprits.op[stall])
-    if culprits.call[stall] >= 0:
+def _kind(study: Study, pieces: _Pieces, piece: int) -> StallKind:
+    timeline, op = study.timeline, pieces.around.op[[piece]]
+    if pieces.around.call[piece] >= 0:
         return "cuda-call"
-    is_optimizer = in_range[0] >= 0 and timeline.events.named(in_range, OPTIMIZER_STEP)[0]
-    if is_optimizer and not _launches_kernels(study, int(in_range[0])):
+    if pieces.is_cpu_optimizer[piece]:
         return "cpu-optimizer"
-    if op >= 0:
-        is_torchs = timeline.events.name_of(op).startswith("aten::")
-        return "cpu-ops" if is_torchs and not _launches_kernels(study, op) else "op"
+    if op[0] >= 0:
+        return "cpu-ops" if (timeline.events.named(op, "^aten::") & ~_launch_kernels(study, op))[0] else "op"
     if not len(timeline.ops):
         return "unseen"
-    start_ns, end_ns = stalls.start_ns[[stall]], stalls.end_ns[[stall]]
+    start_ns, end_ns = pieces.start_ns[[piece]], pieces.end_ns[[piece]]
     in_ops_ns = study.host.threads.ops.intervals().overlap(start_ns, end_ns)
     return "cpu-ops" if (2 * in_ops_ns > end_ns - start_ns).all() else "python"
 
 
-def _launches_kernels(study: Study, row: int) -> bool:
+def _launch_kernels(study: Study, rows: Rows) -> Mask:
+    """Whether a kernel is launched during each of these events; False for -1."""
     events, work = study.timeline.events, study.timeline.work
-    first, stop = np.searchsorted(work.launch_ns, [events.start_ns[row], events.end_ns[row]])
-    return bool((events.kind[work.row[first:stop]] == Kind.KERNEL).any())
+    launch_ns = work.launch_ns[events.kind[work.row] == Kind.KERNEL]
+    first, stop = np.searchsorted(launch_ns, [events.start_ns[rows], events.end_ns[rows]])
+    return (rows >= 0) & (stop > first)

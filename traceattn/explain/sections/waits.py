@@ -47,8 +47,8 @@ def syncs(study: Study) -> tuple[Sync, ...]:
     frame, where = host.sync_frames(), study.modules.at(found.place)
     earlier = _kernel_before(study, found.last_work)
     # A sync that is named after its own op needs no other op to tell it by.
-    is_named_by_op = np.array([kind.label is None for kind in SYNC_KINDS])[found.kind] & (found.op >= 0)
-    earlier_op, phase = np.where(is_named_by_op, -1, pick(timeline.work_op, earlier)), pick(study.work_phase, earlier)
+    earlier_op = np.where(found.is_named_by_op, -1, pick(timeline.work_op, earlier))
+    phase = pick(study.work_phase, earlier)
     has_source = (frame >= 0) | (where.source >= 0)
     keys = (
         np.unique(found.names, return_inverse=True)[1],

@@ -3,7 +3,7 @@
 from traceattn.render.document import Block, Cell, Table, number_cell
 from traceattn.results.job import Collective, Rank
 from traceattn.results.report import Summary
-from traceattn.results.wording import counted, figure, ms, number
+from traceattn.results.wording import counted, figure, ms, number, size
 
 MAX_COLLECTIVES = 12
 _LIMITS = {"waiting": "waiting", "small-messages": "small messages", "slow-link": "slow link", "bandwidth": "bandwidth"}
@@ -62,17 +62,10 @@ def _collective_row(row: Collective) -> list[Cell | str]:
         f"{row.name} {row.dtype}" if row.dtype else row.name,
         number_cell(row.group_size, "{:.0f}".format),
         number_cell(row.count, number),
-        number_cell(row.bytes, _size),
+        number_cell(row.bytes, size),
         number_cell(row.transfer_ms, lambda time_ms: at_most + ms(time_ms)),
         number_cell(row.waiting_ms, ms),
         number_cell(row.bus_gb_per_s, lambda rate: at_least + figure(rate)),
         "" if row.late_rank is None else Cell(str(row.late_rank), row.late_rank),
         _LIMITS[row.limit] if row.limit else "",
     ]
-
-
-def _size(size_bytes: float) -> str:
-    for unit, unit_bytes in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
-        if size_bytes >= unit_bytes:
-            return f"{figure(size_bytes / unit_bytes)} {unit}"
-    return f"{size_bytes:.0f} B"
