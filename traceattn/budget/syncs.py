@@ -23,10 +23,10 @@ class SyncKind(Struct, frozen=True):
     remedy: str
 
 
-GRAD_SCALER = SyncKind("grad-scaler", "A fused optimizer, or bf16 without a scaler, needs no such check.")
+GRAD_SCALER = SyncKind("grad-scaler", "Fused Adam, or bf16 without a scaler, needs no such check.")
 ITEM = SyncKind("item", "Keep values on the GPU, and read them less often.")
 DOWNLOAD = SyncKind(
-    "download", "Copy less often, or into pinned memory with non_blocking=True, and read the copy a step later."
+    "download", "Copy less often, or with non_blocking=True, and wait for a CUDA event before reading the copy."
 )
 UPLOAD = SyncKind(
     "upload", "Create constants on the GPU once, and copy batches from pinned memory with non_blocking=True."

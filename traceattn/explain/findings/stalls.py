@@ -114,9 +114,8 @@ def host_stall(study: Study, _: Summary) -> Finding | None:
 def _title(stall: Stall, stands_for_all: bool) -> str:
     wording, culprit = _WORDINGS[stall.kind], stall.name or stall.location.text
     if not stands_for_all:
-        return "Shorten the host's stalls" + (
-            f", above all {'in' if stall.name else 'at'} {culprit}" if culprit else ""
-        )
+        where = f", above all {'in' if stall.name else 'at'} {culprit}" if culprit else ""
+        return f"Shorten the host's stalls{where}"
     if stall.launches_kernels and stall.kind in ("python", "unseen", "cpu-ops"):
         return f"Shorten the host's work inside {culprit}"
     return wording.title.format(culprit) if culprit else wording.nameless_title

@@ -69,7 +69,7 @@ def _remedy(copies: Transfers, computing_ms: float) -> str:
             f"prefetching could hide only {ms(computing_ms)}."
         )
         return remedy + (" What must be copied is faster from pinned memory." if copies.memory == "pageable" else "")
-    prefetch = "upload them ahead of time, with non_blocking=True on a second stream."
+    prefetch = "upload them ahead of time, with non_blocking=True on a second stream that the step waits for."
     if copies.memory == "pinned":
         return f"Keep those tensors on the GPU, or {prefetch}"
     return f"Have the tensors pinned (pin_memory=True), and {prefetch}"

@@ -1,15 +1,17 @@
-"""Launches, syncs and the ops that kept the device waiting."""
+"""Launches, syncs, and the ops and allocations that kept the device waiting."""
 
 import numpy as np
 
-from traceattn.budget.idle import HOST, SYNC
+from traceattn.budget.idle import ALLOCATOR, HOST, SYNC
 from traceattn.budget.syncs import SYNC_KINDS
 from traceattn.explain.sections.grouping import MAX_ROWS, groups_by_total
 from traceattn.explain.study import Study
 from traceattn.kineto.events import Indexes, Kind
 from traceattn.results.waits import HostWait, Launches, Sync
 from traceattn.results.wording import without_folders
-from traceattn.timeline.intervals import pick, total_by
+from traceattn.timeline.host_names import ALLOCATOR_CALL
+from traceattn.timeline.intervals import Intervals, pick, total_by
+from traceattn.timeline.modules import Location
 from traceattn.timeline.phases import OPTIMIZER, PHASES
 
 NO_OP = "(outside any op)"
@@ -111,3 +113,17 @@ def host_waits(study: Study) -> tuple[tuple[HostWait, ...], dict[str, float]]:
         for at, _, total_ns in list(groups_by_total(wait_ns, names, phase))[:MAX_ROWS]
     )
     return by_op, dict(zip(PHASES, map(timeline.per_step_ms, total_by(phase, wait_ns, len(PHASES))), strict=True))
+
+
+def allocator_calls(study: Study) -> tuple[dict[str, float], Location]:
+    """The allocator's calls that the device waited for: how many a step has of each, the costliest first, and where."""
+    timeline, idle, events = study.timeline, study.idle, study.timeline.events
+    calls, skew_ns = study.host.calls.named(ALLOCATOR_CALL).outermost(), timeline.clock_skew_ns
+    is_waiting = idle.cause_ns[ALLOCATOR] > 0
+    waiting = Intervals(idle.start_ns[is_waiting] + skew_ns, idle.end_ns[is_waiting] + skew_ns)
+    waited_ns = waiting.overlap(events.start_ns[calls.row], events.end_ns[calls.row])
+    calls, waited_ns = calls.take(waited_ns > 0), waited_ns[waited_ns > 0]
+    counts = {
+        calls.name(at): count / timeline.steps for at, count, _ in groups_by_total(waited_ns, events.name[calls.row])
+    }
+    return counts, study.modules.of_places((calls.start + calls.end) // 2, waited_ns)
