@@ -112,8 +112,4 @@ def _profiled(call: Callable[[], object], repeats: int) -> tuple[list[tuple[str,
     finally:
         profile.stop_trace()
     events = sorted(device_events(profile), key=lambda event: event.correlation_id())
-    return [(event.name(), _duration_ns(event)) for event in events], warm_up_calls, calls
-
-
-def _duration_ns(event: Any) -> int:
-    return event.duration_ns() if hasattr(event, "duration_ns") else event.duration_us() * 1000  # before torch 2.4
+    return [(event.name(), event.duration_ns()) for event in events], warm_up_calls, calls

@@ -14,7 +14,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
-from torch._C._dynamo.eval_frame import set_eval_frame
+from torch._C._dynamo import eval_frame  # torch 2.4 has it as an attribute, which no import can go through
 from torch._C._profiler import _RecordFunctionFast
 
 from traceattn.capture.device import gpus_in_use
@@ -108,14 +108,14 @@ class LineTracer:
     def _trace(self, frame: FrameType, event: str, _: Any) -> Tracer | None:
         if not self._is_on or self._codes.get(frame.f_code, True) is None:
             return None
-        compiler = set_eval_frame(None)
+        compiler = eval_frame.set_eval_frame(None)
         try:
             return self._trace if self._follow(frame, event) else None
         except Exception as error:  # Raised from here, it would end the user's training.
             self.failure, self._is_on = error, False
             return None
         finally:
-            set_eval_frame(compiler)
+            eval_frame.set_eval_frame(compiler)
 
     def _follow(self, frame: FrameType, event: str) -> bool:
         code, thread = self._describe(frame), self._thread
