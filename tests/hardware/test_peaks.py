@@ -8,6 +8,7 @@ from traceattn.hardware.peaks import PEAKS, peak_of
 @pytest.mark.parametrize(
     ("device", "tflops", "gb_per_s"),
     [
+        ("NVIDIA B200", 2250, 8000),
         ("NVIDIA B300 SXM6 AC", 2250, 8000),
         ("NVIDIA GB300", 2500, 8000),
         ("NVIDIA GH200 480GB", 989, 4000),

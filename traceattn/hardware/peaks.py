@@ -3,7 +3,8 @@
 import re
 from dataclasses import dataclass, replace
 
-# Vendor data sheets, as tabulated by:
+# Vendor data sheets, as tabulated by these. torchtitan gives only the 16-bit figure, and Lightning no bandwidth and no
+# fp8, so those rows have the rest from secondary tables.
 _ML = "vendor data sheet, via stas00/ml-engineering"
 _TITAN = "vendor data sheet, via pytorch/torchtitan"
 _LIGHTNING = "vendor data sheet, via Lightning-AI/pytorch-lightning"
@@ -60,7 +61,7 @@ PEAKS = (
     Peak("RTX.A6000", 154.8, None, 77.4, 38.7, 768, _SECONDARY, 6),
     Peak("A100.SXM4.80GB", 312, None, 156, 19.5, 2039, _ML, 40),
     Peak("A100.80GB.PCIe", 312, None, 156, 19.5, 1935, _ML, 40),
-    Peak("A100.(SXM4|PCIE).40GB", 312, None, 156, 19.5, 1555, _ML, 40),
+    Peak("A100.(SXM4|PCIE).40GB", 312, None, 156, 19.5, 1555, _SECONDARY, 40),
     Peak("A100|PG509", 312, None, 156, 19.5, None, _ML, 40),
     Peak("A800.SXM4.80GB", 312, None, 156, 19.5, 2039, _SECONDARY, 40),
     Peak("A800.80GB.PCIe", 312, None, 156, 19.5, 1935, _SECONDARY, 40),
@@ -77,11 +78,11 @@ PEAKS = (
     Peak("H800", 989, 1979, 494.5, None, 3350, _SECONDARY, 50),
     Peak("H20.3e", 148, 296, 74, 44, 4800, _SECONDARY, 60),
     Peak("H20", 148, 296, 74, 44, 4000, _TITAN, 60),
-    Peak("H200.NVL", 835, 1671, 417.5, 60, 4800, _ML, 50),
+    Peak("H200.NVL", 835, 1671, 417.5, 60, 4800, _SECONDARY, 50),
     Peak("H200", 989, 1979, 494.5, 67, 4800, _ML, 50),
     Peak("GH200.*HBM3e", 989, 1979, 494.5, 67, 4900, _SECONDARY, 50),
     Peak("GH200", 989, 1979, 494.5, 67, 4000, _ML, 50),
-    Peak("B200", 2250, 4500, 1125, 75, 7700, _ML, 126),
+    Peak("B200", 2250, 4500, 1125, 80, 8000, _ML, 126),
     Peak("B300", 2250, 4500, 1125, 80, 8000, _ML, 126),
     Peak("GB200", 2500, 5000, 1250, 80, 8000, _ML, 126),
     Peak("GB300", 2500, 5000, 1250, 80, 8000, _ML, 126),
@@ -89,7 +90,7 @@ PEAKS = (
     Peak("RTX.PRO.6000.Blackwell.Max.Q", 438.9, 877.8, 219.5, 110, 1792, _SCALED, 128),
     Peak("RTX.PRO.6000.Blackwell.Server", 468, 936, 234, None, 1597, _SCALED, 128),
     Peak("RTX.PRO.6000.Blackwell.Workstation", 503.8, 1007.6, 251.9, 126, 1792, _SECONDARY, 128),
-    Peak("RTX.3090$", 71, None, 35.6, 35.6, 936, _LIGHTNING, 6),
+    Peak("RTX.3090$", 71, None, 35.6, 35.6, 936, _SECONDARY, 6),
     Peak("RTX.4090$", 165.2, 330.3, 82.6, 82.6, 1008, _SECONDARY, 72),
     Peak("RTX.5090$", 209.5, None, None, 105, 1792, _SECONDARY, 96),
     Peak("MI210", 181, None, None, 45.3, 1600, _SECONDARY, 8),
@@ -98,7 +99,7 @@ PEAKS = (
     Peak("MI300A", 980.6, 1961.2, 490.3, 122.6, 5300, _SECONDARY, 256),
     Peak("MI300X", 1307, 2610, 653.7, 163.4, 5300, _ML, 256),
     Peak("MI325X", 1307, 2610, 653.7, 163.4, 6000, _ML, 256),
-    Peak("MI350X", 2300, 4600, None, 144.2, 8000, _ML, 256),
+    Peak("MI350X", 2300, 4600, None, 144.2, 8000, _SECONDARY, 256),
     Peak("MI355X", 2500, 5000, None, 157.3, 8000, _ML, 256),
 )
 
