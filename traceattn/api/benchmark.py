@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from traceattn.api.loading import load
 from traceattn.api.progress import progress_bar
-from traceattn.api.recording import require_torch
 from traceattn.api.report import Report, study_of
 from traceattn.api.result import Result, data_frame, summary_of
 from traceattn.capture.bench import run_bench
+from traceattn.capture.requirements import require_torch
 from traceattn.errors import TraceError
 from traceattn.explain.benchmark import problems_like, summarise_bench
 from traceattn.explain.frames.columns import struct_table

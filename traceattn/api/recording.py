@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import cached_property
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
 from traceattn.capture.destination import file_suffix
 from traceattn.capture.options import Options, OptionValues
+from traceattn.capture.requirements import require_torch
 from traceattn.errors import TraceError
 
 if TYPE_CHECKING:
@@ -23,13 +23,6 @@ if TYPE_CHECKING:
 
 Step = Callable[[], object]
 Destination = str | os.PathLike[str]
-
-
-def require_torch() -> None:
-    if find_spec("torch") is None:
-        raise TraceError(
-            "recording and benchmarking need PyTorch, which is not installed: pip install torch (the `record` extra)."
-        )
 
 
 def recording_options(given: OptionValues) -> Options:
