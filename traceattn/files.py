@@ -3,6 +3,7 @@
 import os
 import re
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,7 @@ from traceattn.errors import TraceError
 
 MEMBER_SEPARATOR = "#"  # bug.zip#base.json.gz names one trace of an archive
 MAX_STEM_CHARS = 50  # of a partial file's name, so that it stays within the 255 bytes that a name may have
+_CHECKSUM_LINE = re.compile(r"^(?:#|<!--) traceattn checksum ([0-9a-f]{8}).*\n?", re.MULTILINE)
 
 AnyPath = str | os.PathLike[str]
 
@@ -39,6 +41,35 @@ def refuse_to_replace(output: AnyPath, inputs: Iterable[AnyPath]) -> None:
         with suppress(OSError, ValueError):  # what does not exist cannot be lost
             if home_expanded(output).is_file() and home_expanded(output).samefile(held_in):
                 raise TraceError(f"{output}: is a trace or another input, and would be lost. Write to another path.")
+
+
+def refuse_unwritable(path: Path) -> None:
+    """Raise now what writing would raise after the work."""
+    if os.path.exists(path) and not os.path.isfile(path):  # noqa: PTH110, PTH113  # a device or a pipe
+        return
+    folder = next(filter(os.path.exists, Path(os.path.realpath(path)).parents))
+    if not folder.is_dir() or not os.access(folder, os.W_OK | os.X_OK):
+        raise TraceError(
+            f"{path}: cannot be written ({folder} is no folder that you may write to). Choose another path."
+        )
+
+
+def with_checksum(text: str, comment: str) -> str:
+    """Ends a file that people may edit with a line that tells whether they have. `comment` is as `# {}`."""
+    return text + comment.format(f"traceattn checksum {_checksum(text)}") + "\n"
+
+
+def matches_checksum(text: str) -> bool | None:
+    """Whether the text is as `with_checksum` returned it; None if it has no checksum."""
+    lines = list(_CHECKSUM_LINE.finditer(text))
+    if not lines:
+        return None
+    last = lines[-1]  # a report in Markdown also holds that of its reproducer
+    return last.end() == len(text) and last[1] == _checksum(text[: last.start()])
+
+
+def _checksum(text: str) -> str:
+    return f"{zlib.crc32(text.encode(errors='replace')):08x}"
 
 
 @contextmanager

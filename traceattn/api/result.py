@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from traceattn.api.outputs import FORMATS, refuse_to_replace_foreign, result_path
 from traceattn.errors import TraceError
-from traceattn.files import atomic_write, home_expanded, refuse_to_replace
-from traceattn.kineto.sniffing import Content, sniff
-from traceattn.kineto.source import archive_members
+from traceattn.files import atomic_write, refuse_to_replace, with_checksum
 from traceattn.render.document import Document
 from traceattn.results.privacy import showable_summary
 
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
 
     from traceattn.explain.study import Study
 
-FORMATS = {".txt": "text", ".md": "markdown", ".html": "html", ".htm": "html", ".json": "json"}
-_SUFFIXES = {"text": ".txt", "markdown": ".md", "html": ".html", "json": ".json"}
 # Python holds the bytes of a file name that is not UTF-8 as these, and JSON cannot.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -34,20 +31,6 @@ def data_frame(columns: Mapping[str, Any]) -> "pd.DataFrame":
     # A column of figures that are all unknown is still numeric.
     figures = [name for name in frame if re.search(r"_(ms|us|mb|call|low|high|peak|per_s)$|tflops$", str(name))]
     return frame.astype(dict.fromkeys(figures, float))
-
-
-def refuse_to_replace_trace(path: Path) -> None:
-    """Whether or not it was an input: a trace takes a training run to make again."""
-    if not os.path.isfile(path):  # noqa: PTH113  # Path's raises where it may not look
-        return
-    if archive_members(str(path)):
-        raise TraceError(f"{path}: is an archive of traces, and would be lost. Write the result to another path.")
-    if sniff(str(path)) == Content.TRACE:
-        raise TraceError(f"{path}: is a trace, and would be lost. Write the result to another path.")
-
-
-def names_folder(path: str | os.PathLike[str]) -> bool:
-    return os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(home_expanded(path))  # noqa: PTH112
 
 
 def _plain_number(value: Any) -> Any:
@@ -104,29 +87,31 @@ class Result(ABC):
 
             return to_text(self._document(), details=details)
         if format == "markdown":
-            from traceattn.render.markdown import to_markdown
+            from traceattn.render.markdown import MARKDOWN_COMMENT, to_markdown
             from traceattn.sharing.appendix import appendix_of
 
-            return to_markdown(self._document(), appendix_of(self._studies))
+            return with_checksum(to_markdown(self._document(), appendix_of(self._studies)), MARKDOWN_COMMENT)
         if format == "html":
             from traceattn.render.html import to_page
 
             return to_page(self._page_document(), self._figures())
         raise TraceError(f"the format {format!r} is not known. Use text, markdown, html or json.")
 
-    def save(self, path: str | os.PathLike[str], *, format: str | None = None, details: bool = False) -> Path:
+    def save(
+        self, path: str | os.PathLike[str], *, format: str | None = None, details: bool = False, overwrite: bool = False
+    ) -> Path:
         """Write it atomically, in the format that the suffix names: .txt, .md, .html or .json.
 
         In a folder, such as `results/`, the file is named after the result and the format: `report.txt` by default.
+        A file that is not a result of traceattn's is replaced only with `overwrite`, and an input never is.
         """
-        in_folder, path = names_folder(path), home_expanded(path)
-        if in_folder:
-            path /= type(self).__name__.lower() + _SUFFIXES.get(format or "text", "")
+        path = result_path(path, type(self).__name__.lower(), format)
         format = format or FORMATS.get(path.suffix.lower())
         if format is None:
             raise TraceError(f"{path}: its suffix names no format. Use .txt, .md, .html or .json, or give the format.")
-        refuse_to_replace_trace(path)
         refuse_to_replace(path, self._inputs)
+        if not overwrite:
+            refuse_to_replace_foreign(path)
         content = self.render(format, details=details).encode(errors="replace")
         with atomic_write(path) as file:
             file.write(content)

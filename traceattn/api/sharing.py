@@ -8,15 +8,18 @@ from pathlib import Path
 
 from traceattn.api.comparison import Comparable, StepTimes, compare
 from traceattn.api.loading import SHARED_PAIR, load
+from traceattn.api.outputs import file_path
 from traceattn.api.report import Report, study_of
 from traceattn.api.repro import SCRIPT_NAME, both_of_an_archive
-from traceattn.api.result import inputs_of, names_folder, summary_of
+from traceattn.api.result import inputs_of, summary_of
 from traceattn.errors import TraceError
-from traceattn.files import AnyPath, atomic_write, home_expanded, refuse_to_replace, scratch_folder
+from traceattn.files import AnyPath, atomic_write, refuse_to_replace, refuse_unwritable, scratch_folder
+from traceattn.kineto.reader import Trace
 from traceattn.kineto.writer import trace_json
 from traceattn.results.wording import counted
 from traceattn.sharing.anonymous import names_for
 from traceattn.sharing.excerpt import take_excerpt
+from traceattn.sharing.listing import listing
 from traceattn.sharing.names import Names
 from traceattn.sharing.repro.script import write_script
 
@@ -29,7 +32,8 @@ _KEPT = (
     "A user's or a host's name is found only if a path or the metadata shows it, or if it is this machine's.\n"
     "Still in it: the names of ops and kernels, tensor shapes, numeric arguments, the GPU and the versions.\n"
 )
-_OWN_NAMES_KEPT = "So are the names of your ranges, modules, files and functions, which --neutral-names replaces.\n"
+_OWN_NAMES_KEPT = "So are the names of your ranges, classes, files and functions, which --neutral-names replaces.\n"
+_LISTED = "The end of report.md lists all the text that is still in it.\n"
 
 
 def share(
@@ -43,14 +47,15 @@ def share(
 ) -> Path:
     """Pack a report, a reproducer and a trace without personal details into one archive, and return its path.
 
-    The archive's `removed.txt` says what was taken out, and what was not.
+    The archive's `removed.txt` says what was taken out, and its `report.md` lists all the text that is left.
 
     Args:
         trace: A report, or anything that `load` takes.
         other: A second one. The archive then holds their comparison.
         output: The archive to write, or a folder for `bug.zip`.
         step_ms: The time of one step without the profiler; a pair for two traces.
-        neutral_names: Also replace the names of your own ranges, modules, files and functions.
+        neutral_names: Also replace the names of your own ranges, modules, optimizers, autograd Functions, files and
+            functions.
         overwrite: Replace the archive if it exists. An input is never replaced.
 
     Raises:
@@ -73,8 +78,9 @@ def share(
 
 
 def _archive_path(output: AnyPath, inputs: Sequence[AnyPath], overwrite: bool) -> Path:
-    path = home_expanded(output) / ARCHIVE_NAME if names_folder(output) else home_expanded(output)
+    path = file_path(output, ARCHIVE_NAME)
     refuse_to_replace(path, inputs)
+    refuse_unwritable(path)
     if path.suffix.lower() != ".zip":
         raise TraceError(f"{path}: the archive's name must end in .zip.")
     with suppress(OSError):  # writing will name the cause
@@ -99,9 +105,10 @@ def _reports(traces: Sequence[Comparable], step_ms: float | StepTimes | None) ->
 
 def _contents(reports: Sequence[Report], names: Names, kept: str) -> dict[str, bytes]:
     members = [name.removeprefix("#") for name in SHARED_PAIR] if len(reports) == 2 else ["trace.json.gz"]
-    traces, removed = {}, ""
+    traces, excerpts, removed = {}, [], ""
     for member, report in zip(members, reports, strict=True):
-        traces[member], gone = _pack_trace(report, names, TRACES_BYTES // len(reports))
+        traces[member], excerpt, gone = _pack_trace(report, names, TRACES_BYTES // len(reports))
+        excerpts.append(excerpt)
         removed += f"Removed from {member}:\n" + "".join(f"- {text}\n" for text in gone)
     if names.left_in:
         left_in = counted(len(names.left_in), "name")
@@ -111,7 +118,13 @@ def _contents(reports: Sequence[Report], names: Names, kept: str) -> dict[str, b
         _read_back(traces[member], member, report, names) for member, report in zip(members, reports, strict=True)
     ]
     result = compare(trimmed[0], trimmed[1]) if len(trimmed) == 2 else trimmed[0]
-    texts = {"report.md": result.render("markdown"), "report.html": result.render("html"), REMOVED_NAME: removed + kept}
+    rules = [study_of(report).settings.rules for report in trimmed]
+    left = listing(excerpts, [text for one in rules for text in (*one.kernels, *one.ranges)])
+    texts = {
+        "report.md": f"{result.render('markdown')}\n{left}",
+        "report.html": result.render("html"),
+        REMOVED_NAME: removed + kept + _LISTED,
+    }
     with suppress(TraceError):  # report.md says why there is none
         texts[SCRIPT_NAME] = write_script([study_of(report) for report in trimmed])
     return traces | {name: text.encode(errors="replace") for name, text in texts.items()}
@@ -130,8 +143,8 @@ def _read_back(packed: bytes, member: str, original: Report, names: Names) -> Re
         )
 
 
-def _pack_trace(report: Report, names: Names, limit_bytes: int) -> tuple[bytes, list[str]]:
-    """As many of the first steps as fit, and what was removed."""
+def _pack_trace(report: Report, names: Names, limit_bytes: int) -> tuple[bytes, Trace, list[str]]:
+    """As many of the first steps as fit, packed and as a trace, and what was removed."""
     study, summary = study_of(report), summary_of(report)
     timeline = study.timeline
     events = len(timeline.ops) + 2 * len(timeline.work) + len(timeline.events.allocations)
@@ -141,7 +154,7 @@ def _pack_trace(report: Report, names: Names, limit_bytes: int) -> tuple[bytes, 
         packed = gzip.compress(trace_json(excerpt.trace, excerpt.marks), compresslevel=6, mtime=0)
         if len(packed) <= limit_bytes:
             others = [f"every rank but {summary.environment.rank}"] if len(summary.ranks) > 1 else []
-            return packed, others + excerpt.removed
+            return packed, excerpt.trace, others + excerpt.removed
         if steps == 1:
             raise TraceError(
                 f"{summary.source}: even one step takes {len(packed) / 1e6:.0f} MB. Mark shorter steps, or "

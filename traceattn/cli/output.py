@@ -5,13 +5,15 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, suppress
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 from msgspec import Struct
 
+from traceattn.api.outputs import FORMATS, refuse_to_replace_foreign, result_path
 from traceattn.errors import TraceError
-from traceattn.files import refuse_to_replace
+from traceattn.files import refuse_to_replace, refuse_unwritable
 from traceattn.render.document import printable
 
 if TYPE_CHECKING:
@@ -23,6 +25,10 @@ MAX_WIDTH = 120
 STANDARD_STREAM = "-"  # in place of a path: stdin or stdout
 
 Command = Callable[..., Any]
+
+force_option = click.option(
+    "--force", "overwrite", is_flag=True, help="Replace the output file even if traceattn did not write it."
+)
 
 
 def to_stderr() -> AbstractContextManager[None]:
@@ -60,13 +66,12 @@ class Output(Struct, frozen=True):
     format: str | None
     path: str | None  # as it was typed, since a closing slash means a folder; None for stdout
     details: bool
+    overwrite: bool = False
 
     def write(self, result: "Result") -> None:
         if self.path:
-            from traceattn.api.result import FORMATS
-
             format = self.format or FORMATS.get(os.path.splitext(self.path)[1].lower(), "text")  # noqa: PTH122
-            tell(f"wrote {result.save(self.path, format=format, details=self.details)}")
+            tell(f"wrote {result.save(self.path, format=format, details=self.details, overwrite=self.overwrite)}")
         elif self.format in (None, "text") and sys.stdout and sys.stdout.isatty():
             from shutil import get_terminal_size
 
@@ -119,16 +124,32 @@ def _named_files(value: object) -> Iterator[str]:
         yield from filter(None, (value, value.partition("=")[2], value.rpartition(":")[0]))
 
 
-def _check_path(path: str, arguments: dict[str, Any]) -> None:
+def _result_name(command_name: str | None, arguments: dict[str, Any]) -> str:
+    """What the command's result will be called in a folder."""
+    if command_name == "compare":
+        return "ranking" if len(arguments["given"]) > 2 else "comparison"
+    if command_name == "demo" and arguments["pair"]:
+        return "comparison"
+    return {"bench": "benchmark", "try": "trial"}.get(command_name or "", "report")
+
+
+def _check_path(path: Path, arguments: dict[str, Any], overwrite: bool) -> None:
     """Before the work, which may take minutes. Saving checks again, against the files that were found in folders."""
     refuse_to_replace(path, _named_files(list(arguments.values())))
-    # `-m train` and `--custom module:f` read files that no argument names.
-    if path.lower().endswith(".py") and os.path.isfile(path):  # noqa: PTH113
+    # `-m train` and `--custom module:f` read files that no argument names, so --force does not lift this.
+    if path.suffix.lower() == ".py" and os.path.isfile(path):  # noqa: PTH113
         raise TraceError(f"{path}: is a script, and would be lost. Write the result to another path.")
+    refuse_unwritable(path)
+    if not overwrite:
+        refuse_to_replace_foreign(path)
 
 
 def with_output(*path_flags: str) -> Callable[[Command], Command]:
-    """Adds the output options, and passes them on as one argument, `output`."""
+    """Adds the output options, and passes them on as one argument, `output`.
+
+    A command that takes `--report` also records. It has `--force` among its own options, which then serves both.
+    """
+    has_own_force = "--report" in path_flags
 
     def decorate(command: Command) -> Command:
         @click.option(
@@ -146,10 +167,12 @@ def with_output(*path_flags: str) -> Callable[[Command], Command]:
         @wraps(command)
         def with_one_argument(format: str | None, path: str | None, details: bool, **others: Any) -> Any:
             path = None if path == STANDARD_STREAM else path
+            overwrite = others["overwrite"] if has_own_force else others.pop("overwrite")
             if path:
-                _check_path(path, others)
-            return command(output=Output(format, path, details), **others)
+                name = _result_name(click.get_current_context().command.name, others)
+                _check_path(result_path(path, name, format), others, overwrite)
+            return command(output=Output(format, path, details, overwrite), **others)
 
-        return with_one_argument
+        return with_one_argument if has_own_force else force_option(with_one_argument)
 
     return decorate

@@ -2,7 +2,7 @@
 
 import click
 
-from traceattn.cli.output import STANDARD_STREAM, tell, write_utf8
+from traceattn.cli.output import STANDARD_STREAM, force_option, tell, write_utf8
 from traceattn.cli.reading import prepare_process, with_stdin
 
 
@@ -11,7 +11,8 @@ from traceattn.cli.reading import prepare_process, with_stdin
 @click.argument("trace2", required=False)
 @click.option("-o", "--output", metavar="FILE", help="Write the script to this file, and not to stdout.")
 @click.option("--op", metavar="NAME", help="Repeat this op, such as aten::mm, in place of attention.")
-def repro(trace: str, trace2: str | None, output: str | None, op: str | None) -> None:
+@force_option
+def repro(trace: str, trace2: str | None, output: str | None, op: str | None, overwrite: bool) -> None:
     """Write a short script that runs and times the attention calls of a trace alone, or of two traces."""
     prepare_process()
     from traceattn.api.repro import reproducer, save_reproducer
@@ -20,4 +21,4 @@ def repro(trace: str, trace2: str | None, output: str | None, op: str | None) ->
         if output is None or output == STANDARD_STREAM:
             write_utf8(reproducer(traces, op))
         else:
-            tell(f"wrote {save_reproducer(traces, op, output)}")
+            tell(f"wrote {save_reproducer(traces, op, output, overwrite=overwrite)}")

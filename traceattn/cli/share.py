@@ -20,7 +20,7 @@ from traceattn.files import scratch_folder
     metavar="MS",
     help="The step's time without the profiler; once for each trace.",
 )
-@click.option("--neutral-names", is_flag=True, help="Replace the names of your ranges, modules, files and functions.")
+@click.option("--neutral-names", is_flag=True, help="Replace the names of your ranges, classes, files and functions.")
 @click.option("--force", is_flag=True, help="Replace the archive if it exists.")
 def share(
     trace: str, trace2: str | None, output: str, step_ms: tuple[float, ...], neutral_names: bool, force: bool

@@ -12,6 +12,7 @@ MAX_DOUBTS = 6
 MAX_TEXT_CHARS = 600
 MAX_CELL_CHARS = 120
 MAX_SCRIPT_CHARS = 20_000  # only thousands of sequence lengths make it longer
+MARKDOWN_COMMENT = "<!-- {} -->"
 
 _VERSIONS_REQUEST = (
     "**Versions:** the trace does not say which torch ran. Please add the output of "
@@ -38,7 +39,7 @@ def to_markdown(document: Document, appendix: Appendix | None = None) -> str:
     for section in map(_section, document.sections):
         if sum(len(part) + len("\n\n") for part in (*parts, section, *ending)) < MAX_CHARS:
             parts.append(section)
-    return "\n\n".join(parts + ending) + "\n"
+    return "\n\n".join(parts + ending) + "\n\n"
 
 
 def _appendix(appendix: Appendix) -> list[str]:

@@ -1,10 +1,13 @@
-"""What no report shows, since reports get pasted in public: e-mail addresses, URLs with secrets, and the host."""
+"""What no report shows, since reports get pasted in public: e-mail addresses, secrets, and the host."""
 
 import re
+from dataclasses import replace
 from typing import TypeVar
 
+from traceattn.kineto.events import Kind
 from traceattn.kineto.reader import Trace
-from traceattn.kineto.texts import map_shown_texts, map_strings
+from traceattn.kineto.texts import map_shown_texts, map_strings, with_names
+from traceattn.results.credentials import without_credentials
 
 Record = TypeVar("Record")
 
@@ -34,7 +37,11 @@ def without_secrets(text: str) -> str:
 
 def showable_trace(trace: Trace) -> Trace:
     """For the analysis, so that no table or chart has a secret, nor a shortened name the half of one."""
-    return map_shown_texts(trace, without_secrets)
+    events, names = trace.events, list(trace.events.names)
+    # Only a range is named with values of the run. Searching the long names of kernels too would slow every report.
+    for number in set(events.name[events.kind == Kind.ANNOTATION].tolist()):
+        names[number] = without_credentials(names[number])
+    return map_shown_texts(replace(trace, events=with_names(events, names)), without_secrets)
 
 
 def showable_summary(summary: Record) -> Record:

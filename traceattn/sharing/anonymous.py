@@ -18,6 +18,7 @@ from traceattn.sharing.identities import hosts_in, identity_pattern, this_machin
 from traceattn.sharing.names import Names
 from traceattn.sharing.neutral import NeutralNames
 from traceattn.sharing.scrubber import Scrubber
+from traceattn.timeline.autograd import ENGINE_PREFIX
 
 # The profiler writes an op's scalar arguments as text. All else in their place is a string that the user passed.
 _SCALARS = re.compile(r"(?:[-+.,\[\]()\d ej]|True|False|None|inf|nan)*")
@@ -36,7 +37,20 @@ def names_for(traces: Sequence[Trace], locations: Iterable[str], *, neutral: boo
         texts.append(repr((trace.header.recording, trace.header.versions, trace.events.lanes)))
     stated = [name for trace in traces for name in trace.header.identities]
     identities = users_in(texts) | hosts_in(paths, stated) | this_machine()
-    return Names(Scrubber(identity_pattern(identities)), NeutralNames() if neutral else None)
+    return Names(Scrubber(identity_pattern(identities)), NeutralNames(_autograd_functions(traces)) if neutral else None)
+
+
+def _autograd_functions(traces: Sequence[Trace]) -> set[str]:
+    """The ops that may be an autograd Function's forward pass: it has a sequence number, or a backward pass."""
+    found = set()
+    for trace in traces:
+        events, recording = trace.events, trace.header.recording
+        captured = [op for graph in (recording.graphs if recording else ()) for op in graph.ops]
+        found |= {events.names[number] for number in np.unique(events.name[events.sequence >= 0]).tolist()}
+        found |= {op.name for op in captured if op.sequence >= 0}
+        names = (name.removeprefix(ENGINE_PREFIX) for name in (*events.names, *(op.name for op in captured)))
+        found |= {name.removesuffix("Backward") for name in names if name.endswith("Backward")}
+    return found
 
 
 def anonymised(trace: Trace, names: Names) -> Trace:
@@ -82,13 +96,13 @@ def _in_use(texts: list[bytes], used: Indexes, scrub: Callable[[bytes], bytes]) 
 def _numbers_only(value: Any, scrubber: Scrubber, depth: int = 0) -> Any:
     if isinstance(value, list) and depth < _MAX_DEPTH:
         return [_numbers_only(item, scrubber, depth + 1) for item in value]
-    if value is None or isinstance(value, int | float) or (isinstance(value, str) and _is_scalar(value)):
+    if value is None or isinstance(value, int | float) or (isinstance(value, str) and is_scalar(value)):
         return value
     scrubber.note("arguments that are text", str(value))
     return ""
 
 
-def _is_scalar(text: str) -> bool:
+def is_scalar(text: str) -> bool:
     return _SCALARS.fullmatch(text) is not None and not re.search(r"\.\d+\.", text)  # the latter: an IP address
 
 
@@ -114,13 +128,18 @@ def _extras(text: bytes, scrubber: Scrubber) -> bytes:
 
 def _recording(recording: Recorded, names: Names, versions: dict[str, str]) -> Recorded:
     """Fields that are not named here get the plain scrubbing, so that a new one is never missed."""
-    rest = map_strings(msgspec.structs.replace(recording, origins=None, graphs=(), versions={}), names.plain)
+    rest = msgspec.structs.replace(recording, origins=None, graphs=(), versions={}, parameters=())
+    parameters = tuple(
+        msgspec.structs.replace(map_strings(one, names.plain), optimizer=names.optimizer(one.optimizer))
+        for one in recording.parameters
+    )
     graphs = tuple(
         msgspec.structs.replace(graph, ops=tuple(_captured(op, names) for op in graph.ops))
         for graph in recording.graphs
     )
     origins = recording.origins and _origins(recording.origins, names)
-    return msgspec.structs.replace(rest, origins=origins, graphs=graphs, versions=versions)
+    rest = map_strings(rest, names.plain)
+    return msgspec.structs.replace(rest, origins=origins, graphs=graphs, versions=versions, parameters=parameters)
 
 
 def _origins(origins: Origins, names: Names) -> Origins:

@@ -15,6 +15,7 @@ from traceattn.results.wording import counted
 from traceattn.sharing.anonymous import anonymised
 from traceattn.sharing.frames import needed_frames
 from traceattn.sharing.names import Names
+from traceattn.timeline.host_names import PROFILER_STEP
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ def _kept_events(study: Study, steps: int, host_end_ns: int) -> Mask:
     keep = ~events.is_device_work & (events.kind != Kind.OTHER) & (events.kind != Kind.FRAME)
     keep[needed_frames(study)] = True
     keep &= events.start_ns <= host_end_ns
+    if timeline.host_steps.source == "optimizer":
+        keep[timeline.annotations.named(PROFILER_STEP).row] = False  # `_marks` writes one for each step in their place
     if timeline.mode == "device":
         keep[timeline.work.row[timeline.step < steps]] = True
         keep[timeline.uncounted_work] = events.start_ns[timeline.uncounted_work] <= timeline.step_end_ns[steps - 1]

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from traceattn.attention.kernel_names import role_of
 from traceattn.attention.regions import known_ops
 from traceattn.kineto.events import Kind
+from traceattn.results.credentials import without_random_words
 from traceattn.roofline.families import family_of
 from traceattn.roofline.kernels import traits_of
-from traceattn.sharing.neutral import NeutralNames
+from traceattn.sharing.neutral import NeutralNames, is_known_range
 from traceattn.sharing.scrubber import Scrubber
 from traceattn.timeline.host_names import LOADER_RANGE
 from traceattn.timeline.stacks import MODULE_PREFIX, Owner, read_frame
@@ -35,10 +36,12 @@ class Names:
             return f"{MODULE_PREFIX}{self.module_class(module['type'])}{module['number'] or ''}"
         if kind == Kind.FRAME:
             return self._frame(name)
+        if kind == Kind.OP:
+            return self.plain(self._renamed(name, NeutralNames.op))
         return self.range(name) if kind == Kind.ANNOTATION else self.plain(name)
 
     def plain(self, name: str) -> str:
-        """Of an op, a kernel, or anything else that is never given a neutral name."""
+        """Of a kernel, or anything else that needs no neutral name or has got it."""
         name = self.scrubber.without_locations(name)
         if not self.scrubber.names_someone(name):
             return name
@@ -49,8 +52,14 @@ class Names:
 
     def range(self, name: str) -> str:
         new = self.plain(self._renamed(name, NeutralNames.range))
+        if not is_known_range(name) and (hidden := without_random_words(new)) != new:
+            self.scrubber.note("words that look like keys", name)
+            new = hidden
         is_no_longer_loading = re.search(LOADER_RANGE, name) and not re.search(LOADER_RANGE, new)
         return f"{_LOADING}: {new}" if is_no_longer_loading else new
+
+    def optimizer(self, name: str) -> str:
+        return self.plain(self._renamed(name, NeutralNames.optimizer))
 
     def module_class(self, name: str) -> str:
         return self.scrubber(self._renamed(name, NeutralNames.module_class))
@@ -86,7 +95,7 @@ class Names:
     def _renamed(self, name: str, stand_in: Callable[[NeutralNames, str], str]) -> str:
         neutral = stand_in(self._neutral, name) if self._neutral else name
         if neutral != name:
-            self.scrubber.note("your own words for ranges, modules, files and functions", name)
+            self.scrubber.note("your own words for ranges, classes, files and functions", name)
         return neutral
 
 

@@ -1,10 +1,12 @@
-"""Neutral stand-ins for the names of the user's own ranges, modules, files and functions."""
+"""Neutral stand-ins for the names of the user's own ranges, modules, optimizers, autograd Functions and code."""
 
 import re
 from collections import defaultdict
 
+from traceattn.attention.regions import known_ops
 from traceattn.kineto.events import numbering
 from traceattn.timeline import collective_names, host_names
+from traceattn.timeline.autograd import ENGINE_PREFIX
 from traceattn.timeline.serving import SERVING_STEP
 
 # Ranges that torch or a framework makes, and that the analysis reads.
@@ -30,12 +32,29 @@ _TORCH_CLASS = re.compile(
     r"|Sigmoid|(Log)?Softmax|(CrossEntropy|MSE|NLL)Loss|MultiheadAttention|Transformer((En|De)coder(Layer)?)?|LSTM|GRU"
     r"|(Distributed|FullySharded)?DataParallel|OptimizedModule"
 )
+_OPTIMIZER_RANGE = re.compile(r"(Optimizer\.\w+#)(.+?)(\.\w+)?", re.DOTALL)  # as `Optimizer.step#AdamW.step`
+_TORCH_OPTIMIZER = re.compile(
+    r"(N|R|Sparse)?Adam|Adam(W|ax)|Ada(delta|factor|grad)|A?SGD|LBFGS|Muon|RMSprop|Rprop|ZeroRedundancyOptimizer"
+)
+# An autograd Function's ops are `Name` and `NameBackward`, or `CppNode<Name>` in C++. torch's built-in nodes end in a
+# digit, as `MmBackward0`, and its other ops have a namespace.
+_FUNCTION_OP = re.compile(rf"({ENGINE_PREFIX})?(?!\w+Backward\d$)(\w+?)(Backward)?")
+_CPP_FUNCTION = re.compile(r"(?<=CppNode<).+(?=>)")
+_TORCH_FUNCTION = re.compile(
+    r"(Compiled|Checkpoint|RegisterPostBackward)Function(Backward)?|_DDPSink|SyncBatchNorm|BackwardHookFunction"
+    r"|_(To|From)TorchTensor|Redistribute|detach_?"
+)
+
+
+def is_known_range(name: str) -> bool:
+    return any(known.search(name) for known in _KNOWN_RANGES)
 
 
 class NeutralNames:
     """A name has the same stand-in wherever it stands, so that figures add up as they did."""
 
-    def __init__(self) -> None:
+    def __init__(self, autograd_functions: set[str]) -> None:
+        self._autograd_functions = autograd_functions
         self._numbers: defaultdict[str, defaultdict] = defaultdict(numbering)
 
     def _numbered(self, stem: str, name: str) -> str:
@@ -44,7 +63,22 @@ class NeutralNames:
     def range(self, name: str) -> str:
         if name.startswith("FSDP::"):
             return _FSDP_MODULE.sub(lambda path: self.module_path(path[0]), name)
-        return name if any(known.search(name) for known in _KNOWN_RANGES) else self._numbered("range", name)
+        if parts := _OPTIMIZER_RANGE.fullmatch(name):
+            return parts[1] + self.optimizer(parts[2]) + (parts[3] or "")
+        return name if is_known_range(name) else self._numbered("range", name)
+
+    def optimizer(self, name: str) -> str:
+        return name if _TORCH_OPTIMIZER.fullmatch(name) else self._numbered("Optimizer", name)
+
+    def op(self, name: str) -> str:
+        """Only an autograd Function's changes. Those of attention libraries stay, as the analysis reads them."""
+        parts = _FUNCTION_OP.fullmatch(name)
+        if parts is None:
+            return _CPP_FUNCTION.sub(lambda found: self._numbered("Function", found[0]), name)
+        engine, function, backward = parts.groups("")
+        is_function = function in self._autograd_functions or function[0].isupper()
+        is_known = _TORCH_FUNCTION.fullmatch(function) or known_ops(function) or known_ops(f"{function}Backward")
+        return engine + self._numbered("Function", function) + backward if is_function and not is_known else name
 
     def module_class(self, name: str) -> str:
         return name if _TORCH_CLASS.fullmatch(name) else self._numbered("Module", name)

@@ -4,12 +4,13 @@ import re
 from collections import defaultdict
 
 from traceattn.kineto.events import numbering
+from traceattn.results.credentials import HIDDEN_SECRET, without_credentials
 from traceattn.results.privacy import HIDDEN_ADDRESS, HIDDEN_URL, URL, without_secrets
 from traceattn.results.wording import counted
 
-HIDDEN_NAME, HIDDEN_SECRET = "redacted", "[secret]"
+HIDDEN_NAME = "redacted"
 _KINDS = {
-    HIDDEN_URL: "URLs or IP addresses",
+    HIDDEN_URL: "URLs, IP addresses or hosts with a port",
     HIDDEN_ADDRESS: "e-mail addresses or logins",
     HIDDEN_SECRET: "tokens or passwords",
 }
@@ -29,8 +30,24 @@ _ABSOLUTE_START, _ANY_START = re.compile(_ABSOLUTE), re.compile(f"{_ABSOLUTE}|{_
 _BEFORE_SOURCE_FILE = re.compile(rf"[/\\](?=[\w.-]{{1,100}}\.(?:{_SOURCE_SUFFIXES})\b(?![/\\.]))")
 # As for ssh, with a password or without; but not the product in `attn@value`.
 _LOGIN = re.compile(r"(?<![\w.:+-])[\w.:+-]{3,}@(?!(?:key|value|weight)s?\b)[\w.-]{3,}")
-_IP_ADDRESS = re.compile(r"(?<![\w.])(?:\d{1,3}\.){3}\d{1,3}(?![\w.])")
-_SECRET = re.compile(r"(?i)(?:token|secret|passw(?:or)?d|(?:api|access)[_-]?key)[\"']? ?[=:] ?(?!\d{1,8}\b)[^\s:]\S*")
+_PORT = r"(?::\d{1,5}\b)?"
+_IPV4 = rf"(?<!\w)(?<!\d\.)(?:(?:\d{{1,3}}\.){{3}}|ip-(?:\d{{1,3}}-){{3}})\d{{1,3}}(?!\w|\.\d){_PORT}"
+# An address that names a machine begins with 2, 3 or f, which tells it from `c10d::add` and `x[1::2]`. It has either
+# `::` or eight groups, which tells it from a date.
+_IPV6 = (
+    r"(?<![^\W_])(?:[23][0-9a-f]{3}|f[c-f][0-9a-f]\d|64(?=:ff9b))(?=(?::[0-9a-f]{1,4}){0,6}::|(?::[0-9a-f]{1,4}){7})"
+    r"(?::[0-9a-f]{0,5}){2,8}(?![^\W_])(?:%\w{1,20})?"
+)
+# The number after a source file is a line, and after these words a count, as in `step:1000`.
+_NO_HOST = (
+    rf"[\w.-]*\.(?:{_SOURCE_SUFFIXES}|inl|cxx|hip|pyx|ipynb):"
+    r"|(?:\w*_)?(?:(?:micro)?(?:step|batch)|iter(?:ation)?|epoch|seq|(?:seq)?len(?:gth)?|size|dim|token|line|rank)s?:"
+)
+_HOST_AND_PORT = (
+    rf"(?<![\w.-])(?!{_NO_HOST})"
+    r"(?:[\w-]{1,63}(?:\.[\w-]{1,63}){0,8}\.[a-z][\w-]{1,62}:\d{2,5}|[a-z][\w-]{1,62}:(?:\d{4,5}|22|80|443))(?!\w|\.\d)"
+)
+_NETWORK_ADDRESS = re.compile(f"{_IPV4}|{_IPV6}|{_HOST_AND_PORT}", re.IGNORECASE)
 
 
 class Scrubber:
@@ -55,8 +72,10 @@ class Scrubber:
 
     def without_locations(self, text: str, *, keep_relative_paths: bool = False, is_version: bool = False) -> str:
         """Without addresses, secrets and paths."""
-        cleaned = _LOGIN.sub(HIDDEN_ADDRESS, URL.sub(HIDDEN_URL, without_secrets(text)))
-        cleaned = _SECRET.sub(HIDDEN_SECRET, cleaned if is_version else _IP_ADDRESS.sub(HIDDEN_URL, cleaned))
+        # Credentials go first, since a password may hold what looks like an address.
+        cleaned = URL.sub(HIDDEN_URL, without_secrets(without_credentials(text)))
+        cleaned = _LOGIN.sub(HIDDEN_ADDRESS, cleaned)
+        cleaned = cleaned if is_version else _NETWORK_ADDRESS.sub(HIDDEN_URL, cleaned)
         for mark, what in _KINDS.items():
             if mark in cleaned:
                 self.note(what, text)

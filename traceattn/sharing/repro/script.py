@@ -8,6 +8,7 @@ from importlib.resources import files
 
 from traceattn.errors import TraceError
 from traceattn.explain.study import Study
+from traceattn.files import with_checksum
 from traceattn.hardware.peaks import peak_of
 from traceattn.results.wording import counted
 from traceattn.sharing.repro.attention import attention_case
@@ -82,7 +83,8 @@ def write_script(studies: Sequence[Study], op: str | None = None) -> str:
         main += [f"    # {line}" for line in variant.left_out]
     main += ["]", "sys.exit(0 if all(ran) else 1)"]
     harness = files(__package__).joinpath("harness.txt").read_text(encoding="utf-8").rstrip()
-    return "\n\n\n".join([opening, *functions, harness, f'if __name__ == "__main__":\n{_indented(main)}']) + "\n"
+    parts = [opening, *functions, harness, f'if __name__ == "__main__":\n{_indented(main)}']
+    return with_checksum("\n\n\n".join(parts) + "\n", "# {}")
 
 
 def _variant(label: str, study: Study, op: str | None) -> _Variant:
