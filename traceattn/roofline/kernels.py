@@ -35,16 +35,16 @@ _DTYPE_IN_NAME: tuple[tuple[NamedDtype, re.Pattern[str]], ...] = (
     (
         "narrow",
         re.compile(
-            r"(?i:bf16|bfloat16|fp?16|half|e4m3|e5m2|e2m1|fp[48]|int8)|hgemm|hcudnn|_[hi](884|1688|16816|16832|8816)"
+            r"(?i:bf16|bfloat16|(?<!f)fp?16|half|e4m3|e5m2|e2m1|fp[48]|int8)|hgemm|hcudnn|_[hi](884|1688|16816|16832|8816)"
             r"|s884|s16816|_i8i8|^nvjet_(sm\d+_)?[htqr]|^Cijk_[A-Za-z]+_[A-Za-z]+_([HB]|F8|I8)"
         ),
     ),
-    ("fp64", re.compile(r"dgemm|f64|_d884|\bdouble\b|^Cijk_[A-Za-z]+_[A-Za-z]+_D")),
+    ("fp64", re.compile(r"dgemm|(?<!f)f64|_d884|\bdouble\b|^Cijk_[A-Za-z]+_[A-Za-z]+_D")),
     (
         "fp32",
         re.compile(
-            r"[tx]f32|sgemm|scudnn|f32f32_f32f32|s1688(gemm|fprop|[dw]grad)|simt_s(fprop|[dw]grad)"
-            r"|(gemv|gemmSN|gemmk1|grad_(alg\d_)?engine|conv)[^(]*\bfloat\b|^nvjet_(sm\d+_)?s"
+            r"[tx]f32|tfloat32|sgemm|scudnn|f32f32_f32f32|s1688(gemm|fprop|[dw]grad)|simt_s(fprop|[dw]grad)"
+            r"|(gemv|gemmSN|gemmk1|grad_(alg\d_)?engine|winograd|conv)[^(]*\bfloat\b|^nvjet_(sm\d+_)?s"
             r"|^Cijk_[A-Za-z]+_[A-Za-z]+_S"
         ),
     ),

@@ -11,16 +11,23 @@ _EXPERT_EXCHANGE = "|".join(
         r"moe_comm::|moeA2A\w*(Dispatch|Combine)",  # TensorRT-LLM and FlashInfer
     )
 )
-_LIBRARY = r"msccl|oneccl|(nv|roc_?)shmem|mori::shmem|symmetric_memory::|multimem_|userbuffers|quickreduce"
-_OPERATION = (
-    r"cross_device_reduce|(?-i:(?<![A-Za-z])(all_?[rR]educe|ALL_?REDUCE)|All_?[rR]educe)"
-    # A matmul that is fused with one of these stays a matmul.
-    r"|^(?!.*(gemm|matmul)).*?((?<![a-z])|(?-i:(?=[AR])))(all_?(to|2)_?all|all_?gather|reduce_?scatter)"
+# These may also stand among a kernel's templates and parameters.
+_ANYWHERE = (
+    r"msccl|oneccl|cross_device_reduce|nvshmem|symmetric_memory::|multimem_|userbuffers"
+    r"|(?-i:(?<![A-Za-z])(all_?[rR]educe|ALL_?REDUCE)|All_?[rR]educe)"
 )
-# Kernels that exchange data with other ranks, or wait for them. Inductor names its own kernels after the ops around
-# them, such as all_reduce, so those are left out. DeepEP's layout kernel only counts this rank's tokens.
+_IN_OWN_NAME = (
+    rf"{_EXPERT_EXCHANGE}|roc_?shmem|mori::shmem|quickreduce"
+    r"|((?<![a-z])|(?-i:(?=[AR])))(all_?(to|2)_?all|all_?gather|reduce_?scatter)"
+)
+_UP_TO_TEMPLATES = r"(?:\(anonymous namespace\)|[^<(])*?"
+# Inductor names its own kernels after the ops around them, such as all_reduce. DeepEP's layout kernel only counts.
+_NO_COLLECTIVE = r"triton_|[^<(]*get_dispatch_layout"
+_FUSED_MATMUL = r"[^<(]*(gemm|matmul)"
+# Kernels that exchange data with other ranks, or wait for them.
 COLLECTIVE_KERNEL = (
-    rf"(?i)^(?!triton_|.*get_dispatch_layout)(?:(void )?[nr]ccl|.*?({_LIBRARY}|{_OPERATION}|{_EXPERT_EXCHANGE}))"
+    rf"(?i)^(?!{_NO_COLLECTIVE})"
+    rf"(?:(void )?[nr]ccl|.*?({_ANYWHERE})|(?!{_FUSED_MATMUL}){_UP_TO_TEMPLATES}({_IN_OWN_NAME}))"
 )
 DESCRIBING_OP = r"^record_param_comms$"  # it carries the group and the size
 DEVICE_ANNOTATION = r"^[nrx]ccl:[^:]"  # around the launch
