@@ -88,13 +88,17 @@ def rate_work(timeline: Timeline, category: Ints, peak: Peak | None) -> Roofline
     kinds, call_kind = _kinds_of_calls(timeline, call_row, work.row[owned], owner)
     collectives = Intervals.union(work.start_ns[is_communication], work.end_ns[is_communication])
     contended_ns = total_by(owner, collectives.overlap(work.start_ns[owned], work.end_ns[owned]), len(call_row))
-    alone = contended_ns <= CONTENDED_SHARE * call_ns
+    is_whole = ~np.isin(call_op, timeline.ops.innermost(timeline.lost_places))  # or else it would seem too fast
+    alone = is_whole & (contended_ns <= CONTENDED_SHARE * call_ns)
     alone_ns = _mean_by(call_kind[alone], call_ns[alone], len(kinds))
-    mean_ns = _mean_by(call_kind, call_ns, len(kinds))
+    mean_ns = _mean_by(call_kind[is_whole], call_ns[is_whole], len(kinds))
     if peak is None or timeline.mode != "device":
         return Roofline(kinds, [Rating()] * len(kinds), call_kind, call_row, call_ns, work_call)
     kinds = [_with_tf32_settled(kind, time_ns, peak) for kind, time_ns in zip(kinds, mean_ns, strict=True)]
-    ratings = [_rate(kind, time_ns, peak) for kind, time_ns in zip(kinds, alone_ns, strict=True)]
+    ratings = [
+        Rating() if whole_ns is None else _rate(kind, time_ns, peak)
+        for kind, time_ns, whole_ns in zip(kinds, alone_ns, mean_ns, strict=True)
+    ]
     kinds = [_without_refuted_sizes(kind, rating) for kind, rating in zip(kinds, ratings, strict=True)]
     return Roofline(kinds, ratings, call_kind, call_row, call_ns, work_call)
 

@@ -149,6 +149,12 @@ class Timeline:
         return op
 
     @cached_property
+    def lost_places(self) -> Ints:
+        """Of the launches whose kernel is missing, in order."""
+        start_ns, end_ns = self.events.start_ns[self.lost_launches], self.events.end_ns[self.lost_launches]
+        return np.sort(self.places.on_lane_of(self.lost_launches, start_ns + (end_ns - start_ns) // 2))
+
+    @cached_property
     def device(self) -> Device:
         devices = self.trace.header.devices
         if self.mode == "cpu":

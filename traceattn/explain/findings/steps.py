@@ -45,12 +45,12 @@ def cold_start(study: Study, _: Summary) -> Finding | None:
     elif warmup.are_left_out:
         text = (
             f"The first {cold} cold: {sign}. The figures are of the one step that follows, which may not have "
-            "settled, so there is no bound and no advice on waits."
+            "settled, so there is no bound and no advice on waits, and gains are of the GPU's work alone."
         )
     else:
         text = (
             f"The trace is of a cold start: {sign}. Its waiting says nothing about training, so there is no bound and "
-            "no advice on waits."
+            "no advice on waits, and gains are of the GPU's work alone."
         )
     return Finding(code="cold-start", kind="doubt", text=f"{text} Run a few steps before recording.", table="steps")
 

@@ -37,6 +37,12 @@ class CallTimes:
             total_by(attention.host_call, own_ns, calls), total_by(attention.host_call, None, calls) > 0
         )
 
+        lost_before, lost_by_end = (
+            np.searchsorted(timeline.lost_places, timeline.places.on_lane_of(attention.host_rows, time_ns))
+            for time_ns in (start_ns, end_ns)
+        )
+        self.lost_a_kernel = total_by(attention.host_call, lost_by_end - lost_before, calls) > 0
+
         first = np.full(calls, -1)
         first[call[::-1]] = inside[::-1]
         self.launch_delay_ns = _or_nan(pick(study.host.launch_delay_ns, first), (first >= 0) & timeline.has_launches)
@@ -113,7 +119,8 @@ def _call(study: Study, times: CallTimes, row: Row) -> Call:
     names = timeline.events.name[timeline.work.row[main[main >= 0]]]
     rates = gb_per_s = None
     # Lost kernels would make the rest look impossibly fast.
-    if device_ns and not (study.is_incomplete and len(timeline.lost_launches)):
+    lacks_much = study.is_incomplete and (len(timeline.lost_launches) or timeline.trace.unreadable_events)
+    if device_ns and not lacks_much and not times.lost_a_kernel[which].any():
         rates, gb_per_s = _rates(study, row, device_ns * len(which)), _decode_gb_per_s(row, device_ns * len(which))
     peak_tflops = peak.tflops(kind.shape.dtype) if peak else None
     tflops = rates.kernel.exact if rates else None
