@@ -87,6 +87,8 @@ def _large_category(study: Study, summary: Summary) -> Finding | None:
     part_ms = summary.budget_ms[part]
     if part_ms <= LARGE_CATEGORY_SHARE * summary.step.ms or study.is_incomplete:
         return None
+    if part == "copies" and 2 * study.exposed_transfer_ms > part_ms:
+        return None  # mostly waiting for transfers, which has its own finding
     ops = [op for op in summary.ops if op.category == part]
     leaders = ", ".join(list(dict.fromkeys(op.op for op in ops))[:LEADERS])
     text = (
