@@ -3,7 +3,7 @@ import pickle
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from paper import ALL_REDUCE, FLASH_FORWARD, GEMM, POINTWISE, Paper, simulate
+from paper import ALL_REDUCE, FLASH_FORWARD, GEMM, ORIGIN_US, POINTWISE, Paper, codes, simulate
 
 import traceattn
 from traceattn.replay import simulation
@@ -32,7 +32,29 @@ def tangles(draw):
     return paper
 
 
-papers = programs.map(simulate) | tangles()
+@st.composite
+def held_up(draw):
+    """Steps whose closing sync goes on long after their kernel has ended, so that the GPU shows nothing."""
+    paper, kernel_us, gap_us = Paper(), draw(st.integers(100, 9000)), draw(st.integers(0, 9000))
+    step_us = kernel_us + gap_us + 100
+    for start in range(0, 3 * step_us, step_us):
+        paper.step(start, step_us).sdpa(start, start + 10, kernel_us).item(start + 20, start + kernel_us + gap_us + 20)
+    return paper
+
+
+papers = programs.map(simulate) | tangles() | held_up()
+removals_of_waiting = st.lists(
+    st.sampled_from(["graphs", "no-sync", "no-data-wait", "no-stall", "wait_host=inf", "kernel_gaps=inf"]), min_size=1
+).map(",".join)
+
+
+def kernels_ms(paper):
+    """For how long any kernel but a collective runs, over all steps."""
+    covered_us = set()
+    for event in paper.events:
+        if event["cat"] == "kernel" and event["name"] != ALL_REDUCE:
+            covered_us.update(range(event["ts"], event["ts"] + event["dur"]))
+    return len(covered_us) / 1000
 
 
 @given(papers, true_steps_ms)
@@ -72,6 +94,38 @@ def test_removing_a_cost_never_predicts_a_slower_step(paper, step_ms, scenario):
     gain = paper.load(step_ms=step_ms).what_if(scenario).gain
     assume(gain is not None)
     assert gain >= -1e-9
+
+
+@given(papers, st.none() | st.floats(1, 2), removals_of_waiting)
+def test_no_removal_of_waiting_goes_below_the_gpus_work(paper, times_busy, scenario):
+    traced = paper.figures()
+    busy_ms = traced["step_ms"]["device_busy"]
+    assume(busy_ms and "uncounted-work" not in codes(traced))
+    prediction = paper.load(step_ms=times_busy and times_busy * busy_ms).what_if(scenario)
+    assume(prediction.step_ms is not None)
+    assert prediction.step_low_ms >= kernels_ms(paper) / traced["steps"] * (1 - 1e-9)
+
+
+@given(papers, true_steps_ms, removals_of_waiting)
+def test_every_gain_lies_in_its_own_range(paper, step_ms, scenario):
+    figures = paper.figures(step_ms=step_ms, what_if=[scenario, "compile", "matmul=0.5"])
+    predictions = {one["scenario"]: one for one in figures["what_if"] if one["gain"] is not None}
+    for one in predictions.values():
+        assert one["gain_low"] <= one["gain"] <= one["gain_high"]
+        assert one["step_ms"] is None or one["step_low_ms"] <= one["step_ms"] <= one["step_high_ms"]
+    for finding in figures["findings"]:
+        if finding["gain"] is not None and (one := predictions.get(finding["scenario"])):
+            assert one["gain_low"] <= finding["gain"] <= one["gain_high"]
+
+
+@given(papers, true_steps_ms, st.integers(-5000, 5000) | st.integers(-(10**13), 0))
+def test_a_clock_that_starts_elsewhere_changes_nothing(paper, step_ms, origin_us):
+    expected = paper.figures(step_ms=step_ms, what_if="no-sync")
+    for event in paper.events:
+        event["ts"] += origin_us - ORIGIN_US
+    # A record whose start and end are both zero is one that CUPTI never completed.
+    assume(all(event["ts"] or event["dur"] for event in paper.events))
+    assert paper.figures(step_ms=step_ms, what_if="no-sync") | {"source": ""} == expected | {"source": ""}
 
 
 @given(papers, papers, true_steps_ms, true_steps_ms)

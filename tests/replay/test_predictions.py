@@ -1,5 +1,5 @@
 import pytest
-from paper import simulate
+from paper import Paper, simulate
 
 from traceattn import TraceError
 
@@ -63,6 +63,17 @@ def test_predictions_come_true_on_real_runs(loaded, base, new, scenario):
     before, after = (loaded(name).attention.device_ms.sum() for name in (base, new))
     predicted_ms = loaded(base).what_if(**{scenario: before / after}).step_ms
     assert predicted_ms == pytest.approx(loaded(new).to_dict()["step_ms"]["true"], rel=0.07)
+
+
+def test_a_gap_during_a_sync_is_not_the_syncs_doing():
+    paper = Paper()
+    for start in range(0, 45_000, 15_000):
+        paper.step(start, 15_000).sdpa(start, start + 10, 11_000).item(start + 20, start + 14_990)
+    assert paper.load().what_if("no-sync").step_ms == pytest.approx(15, rel=0.01)
+    # The true step has no room for the gap, so it neither goes with the sync nor dilutes another gain.
+    report = paper.load(step_ms=11.1)
+    assert 11 <= report.what_if("no-sync").step_low_ms <= 11.1
+    assert report.what_if(attention=2).step_ms == pytest.approx(5.6, rel=0.02)
 
 
 def test_time_that_the_trace_cannot_explain_does_not_shrink():

@@ -49,11 +49,10 @@ def _lost_kernels_ns(timeline: Timeline) -> Floats:
         return np.zeros(len(lost))
     shortest_ns, usual_ns, longest_ns = _like_kernels_ns(timeline)
     launched_ns = timeline.events.start_ns[lost]
-    following, first, hole_of = np.unique(
-        np.searchsorted(work.launch_ns, launched_ns, "right"), return_index=True, return_inverse=True
-    )
-    begins_ns = launched_ns[first]
-    np.minimum.at(begins_ns, hole_of, launched_ns)
+    following, hole_of = np.unique(np.searchsorted(work.launch_ns, launched_ns, "right"), return_inverse=True)
+    first_launched_ns = np.full(len(following), launched_ns.max())
+    np.minimum.at(first_launched_ns, hole_of, launched_ns)
+    begins_ns = np.maximum(first_launched_ns, pick(work.end_ns, following - 1))
     ends_ns = np.maximum(work.start_ns[np.minimum(following, len(work) - 1)], begins_ns)
     hole_ns = ends_ns - begins_ns - timeline.busy.overlap(begins_ns, ends_ns)
 

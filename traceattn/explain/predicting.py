@@ -80,15 +80,22 @@ def _why_not_from_cold_steps(study: "Study", scenario: Scenario) -> str | None:
 
 
 def _of_gpu_work(study: "Study", scenario: Scenario, edits: Edits | None) -> Prediction:
-    """Without collectives, which wait for other cold ranks, and without transfers, such as that of the weights."""
+    """Collectives wait for other cold ranks, and a transfer may be that of the weights, so both are left out.
+
+    The low end of the range keeps them, in case every step has them.
+    """
     work = study.fixing.work
     is_left_out = (work.category == Category.COMMUNICATION) | is_transfer(study.timeline, study.category)
     before_ns = np.where(is_left_out, 0, work.traced_ns)
     after_ns = before_ns * np.array([scenario.remaining(part) for part in WORK_PARTS])[work.category]
     after_ns[study.attention.work_where(lambda kind: not kind.fused)] *= scenario.remaining("fused")
     totals_ns = [after_ns @ edit.device_share for edit in edits] if edits else [after_ns.sum()]
-    whole_ns = float(before_ns.sum())
-    return predict_gpu_work(scenario, [float(total_ns) / whole_ns if whole_ns else 1.0 for total_ns in totals_ns])
+    ratios = [
+        1 - share_of(float(before_ns.sum() - total_ns), float(whole_ns))
+        for whole_ns in (before_ns.sum(), work.traced_ns.sum())
+        for total_ns in totals_ns
+    ]
+    return predict_gpu_work(scenario, ratios)
 
 
 def _on_cpu(study: "Study", scenario: Scenario, edits: Edits | None) -> Prediction:

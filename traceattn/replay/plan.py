@@ -156,7 +156,7 @@ def make_plan(
 def _busy_ns(timeline: Timeline, category: Ints, window: slice) -> Floats:
     """Leaves out what could be hidden behind other work: collectives, and copies on a stream of their own."""
     work, events = timeline.work, timeline.events
-    stream = events.lane[work.row]
+    stream = timeline.work_queue
     is_side_copy = (events.kind[work.row] == Kind.MEMCPY) & (stream != np.bincount(stream).argmax())
     counted = np.flatnonzero((category != Category.COMMUNICATION) & ~is_side_copy)
     counted = counted[np.argsort(work.start_ns[counted], kind="stable")]

@@ -24,7 +24,7 @@ class Queues(Struct, frozen=True):
 def infer_queues(timeline: Timeline, host: Host, is_collective: Mask) -> Queues:
     events, work = timeline.events, timeline.work
     start_ns, end_ns = host.work_start_ns, host.work_end_ns
-    stream = np.unique(events.lane[work.row], return_inverse=True)[1]
+    stream = np.unique(timeline.work_queue, return_inverse=True)[1]
     # Work at the head of a recording waited for what was queued before it.
     opens_cycle_ns = np.where(timeline.host_steps.follows, 0, timeline.step_start_ns + timeline.clock_skew_ns)
     ready_ns = np.minimum(np.maximum.accumulate(opens_cycle_ns)[timeline.step], start_ns)

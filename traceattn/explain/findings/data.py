@@ -1,5 +1,7 @@
 """Findings about the trace itself: what it lacks, and how far it can be believed."""
 
+import numpy as np
+
 from traceattn.budget.loss import TOLERATED_LOSS
 from traceattn.explain.findings.recording import RULES as RECORDING_RULES
 from traceattn.explain.findings.steps import RULES as STEP_RULES
@@ -9,6 +11,7 @@ from traceattn.results.report import Summary
 from traceattn.results.terms import FindingKind
 from traceattn.results.units import share_of
 from traceattn.results.wording import counted, ms, percent, times
+from traceattn.timeline.intervals import pick
 
 OVERHEAD_SHARE = 0.1  # of the true step
 MISMATCH_SHARE = 0.15  # true and traced steps are different runs, and differ this much unremarked
@@ -83,9 +86,12 @@ def kernels_missing(study: Study, _: Summary) -> Finding | None:
 def _lost_share_of_attention(study: Study) -> float:
     """A loss that is small beside the step can still be much of a short attention."""
     timeline, attention = study.timeline, study.attention
-    lost = timeline.lost_launches
-    calls = timeline.places.spans(attention.host_rows)
-    is_in_call = calls.encloses(timeline.places.on_lane_of(lost, timeline.events.start_ns[lost]))
+    events, lost = timeline.events, timeline.lost_launches
+    places = timeline.places.on_lane_of(lost, events.start_ns[lost])
+    # A call that lost its only kernel is not among the calls, but its op has the name of theirs.
+    fused_ops = timeline.work_op[attention.work_where(lambda kind: kind.fused)]
+    is_in_call = np.isin(pick(events.name, timeline.top_ops.row_at(places)), events.name[fused_ops[fused_ops >= 0]])
+    is_in_call |= timeline.places.spans(attention.host_rows).encloses(places)
     lost_ns = float(study.loss.launch_ns[is_in_call].sum())
     return share_of(lost_ns, lost_ns + float(timeline.work.duration_ns[attention.work_call >= 0].sum()))
 
