@@ -25,7 +25,7 @@ _LINEAR_OP = (
     r"Function|^FusedRecurrentFunction|^(SelectiveScan|MambaChunkScanCombined)Fn|^_Mamba3Function"
 )
 # What transformers falls back to without those libraries. It runs ordinary ops, so only a stack shows it.
-_LINEAR_FRAME = r": torch_(chunk|recurrent)_gated_delta_rule$"
+_LINEAR_FRAME = r": (torch_(chunk|recurrent)_gated_delta_rule|mamba2?_(chunk_scan|selective_(scan|state_update)))$"
 
 
 def linear_attention_work(timeline: Timeline, category: Ints) -> Mask:
