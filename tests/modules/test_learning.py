@@ -145,6 +145,7 @@ def test_a_wrapped_optimizer_counts_once_and_by_the_inner_ones_name(tmp_path):
     assert [one.optimizer for one in read_trace(str(tmp_path / "t.json")).header.recording.parameters] == ["SGD"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="it does not name its graphs")
 def test_the_pieces_of_a_graph_that_is_compiled_under_ddp_keep_their_layers(record):
     class Model(nn.Module):
         def __init__(self):
@@ -333,6 +334,7 @@ def test_only_the_kind_of_a_mask_is_stored_and_a_bias_is_not_causal(record):
     assert [call.mask for call in recorded.sdpa] == [None, "causal", "neither"]
 
 
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="its observer has no strides")
 def test_the_observer_spells_arguments_as_the_profiler_does(tmp_path):
     x, observed = torch.randn(2, 2, 4, 8), []
 

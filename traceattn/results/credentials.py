@@ -19,7 +19,7 @@ _VALUE = r"""(?:"[^"]*"|'[^']*'|\S+)"""
 _TOKEN_ID = r"(?<!hf_)(?<!hf-)(?<!api_)(?<!auth_)(?<!access_)token ?[=:] ?\d{1,6}\b(?![\w-])"  # as in `eos_token=2`
 _LABELLED = re.compile(
     rf"""(?!{_TOKEN_ID}){_LABEL}["']?\s{{0,9}}(?:=>?|:(?!:))\s{{0,9}}(?:{_SCHEME})?{_VALUE}"""  # but no C++ scope
-    rf"""|(?<![\w-])--?[\w-]{{0,40}}(?:{_LABEL}|key|(?<=-)pass)["',]{{0,2}}\s{{1,9}}{_VALUE}"""  # also in a printed sys.argv
+    rf"""|(?<![\w-])--?[\w-]{{0,40}}(?:{_LABEL}|key|(?<=-)pass)["',]{{0,2}}\s{{1,9}}{_VALUE}"""  # a flag
     rf"|(?<![a-z])(?:bearer|passw(?:or)?d(?: is)?)\s{{1,9}}{_VALUE}",
     re.IGNORECASE,
 )

@@ -39,7 +39,7 @@ _TORCH_OPTIMIZER = re.compile(
 # An autograd Function's ops are `Name` and `NameBackward`, or `CppNode<Name>` in C++. torch's built-in nodes end in a
 # digit, as `MmBackward0`, and its other ops have a namespace.
 _FUNCTION_OP = re.compile(rf"({ENGINE_PREFIX})?(?!\w+Backward\d$)(\w+?)(Backward)?")
-_CPP_FUNCTION = re.compile(r"(?<=CppNode<).+(?=>)")
+_CPP_FUNCTION = re.compile(r"(?<=CppNode<).+?(?=>?$)", re.DOTALL)
 _TORCH_FUNCTION = re.compile(
     r"(Compiled|Checkpoint|RegisterPostBackward)Function(Backward)?|_DDPSink|SyncBatchNorm|BackwardHookFunction"
     r"|_(To|From)TorchTensor|Redistribute|detach_?"

@@ -41,7 +41,7 @@ _IPV6 = (
 # The number after a source file is a line, and after these words a count, as in `step:1000`.
 _NO_HOST = (
     rf"[\w.-]*\.(?:{_SOURCE_SUFFIXES}|inl|cxx|hip|pyx|ipynb):"
-    r"|(?:\w*_)?(?:(?:micro)?(?:step|batch)|iter(?:ation)?|epoch|seq|(?:seq)?len(?:gth)?|size|dim|token|line|rank)s?:"
+    r"|(?:\w*_)?(?:(?:micro)?(?:step|batch)|iter(?:ation)?|epoch|seq|(?:seq)?len(?:gth)?|size|dim|token|line|rank|id)s?:"
 )
 _HOST_AND_PORT = (
     rf"(?<![\w.-])(?!{_NO_HOST})"
