@@ -289,7 +289,7 @@ def test_every_word_in_a_real_traces_names_is_listed(loaded, tmp_path, no_html):
 
 def test_no_name_can_end_the_lists_code_block():
     trace = planted({"range": "````"}).load()._study.timeline.trace
-    assert re.search(r"\n`````text\nProfilerStep#\d+\n````\n`````\n", listing([trace], []))
+    assert re.search(r"\n`````text\nProfilerStep#\d+\n````\nplain\n`````\n", listing([trace], []))
 
 
 @pytest.mark.parametrize(

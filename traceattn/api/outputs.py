@@ -20,6 +20,7 @@ MAX_RESULT_BYTES = 200_000_000  # far above the largest page, and little enough 
 
 # The line below the verdict: of a report, a comparison or a ranking, a benchmark, and a trial.
 _CONTEXT = re.compile(r" · [\d,]+ steps? · |^\w+ step times · | · medians of \d+ repeats? · | · started \d+ times?$")
+_TEXT_ENDING = "Add --details for the evidence and all else."
 _MARKDOWN_OPENING = re.compile(r"(?:> \*\*Caution:\*\* .*\n\n)*\*\*.*\*\*\n\n(?P<context>.*)\n")
 _MARKDOWN_LAST_LINES = ("</details>", "| ", "**Versions:** ")
 _SCRIPT_OPENING = re.compile(r'"""Runs .* of a profiled step alone.*\n\nWritten by traceattn\. ')
@@ -92,7 +93,7 @@ def _is_text(text: str) -> bool:
     paragraphs = _paragraphs(opening)
     if not _CONTEXT.search(paragraphs[-1]) or not all(one.startswith("Caution: ") for one in paragraphs[:-2]):
         return False
-    return _last_line(sections).startswith(" ") or "--details" in _paragraphs(sections)[-1]
+    return _last_line(sections).startswith(" ") or _paragraphs(sections)[-1].endswith(_TEXT_ENDING)
 
 
 def _paragraphs(text: str) -> list[str]:
