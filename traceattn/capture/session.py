@@ -154,7 +154,7 @@ class Session:
             # torch adds it only under a process group, and HTA needs a rank.
             keys["distributedInfo"] = {"rank": rank(), "world_size": world_size()}
         path = self.destination.path(cycle)
-        self._progress(f"Writing {path}")
+        self._progress(f"Writing {path.name}")
         write_trace(take.profile, path, keys, take.renamed_markers(kept))
         self._steps_written = len(kept)
         if path not in self.paths:

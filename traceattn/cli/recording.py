@@ -33,6 +33,9 @@ schedule_options = options(
     click.option("--memory", is_flag=True, help="Record allocations."),
     click.option("--force", "overwrite", is_flag=True, help="Replace an earlier recording."),
 )
+allow_writes_option = click.option(
+    "--allow-writes", is_flag=True, help="Let the script change files and reach trackers. By default that is held back."
+)
 
 
 def _progress(text: str) -> None:
@@ -56,7 +59,8 @@ def _traces(own: list[Path]) -> list[Path] | Path:
     help="The folder for the traces.",
 )
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module's name, as for `python -m`.")
-@click.option("--keep-running", is_flag=True, help="Let the script finish after the recording.")
+@click.option("--keep-running", is_flag=True, help="Make this your real run: it goes on to its end, and may write.")
+@allow_writes_option
 @click.option(
     "--optimizer-wait",
     "optimizer_wait_s",
@@ -76,6 +80,7 @@ def record(
     folder: Path,
     module: bool,
     keep_running: bool,
+    allow_writes: bool,
     optimizer_wait_s: float,
     output: Output,
     **schedule: Any,
@@ -91,13 +96,22 @@ def record(
     require_torch()
     # What the script prints would spoil a result that another program reads.
     owns_stdout = output.format not in (None, "text") and not output.path
+    plan = Plan(
+        folder,
+        Options(**schedule),
+        keep_running=keep_running,
+        allow_writes=allow_writes or keep_running,  # Holding back a whole training would lose it.
+        optimizer_wait_s=optimizer_wait_s,
+    )
     outcome = run_recorded(
         script_command(script, args, module=module),
-        Plan(folder, Options(**schedule), keep_running=keep_running, optimizer_wait_s=optimizer_wait_s),
+        plan,
         stdout=sys.stderr if owns_stdout else None,
         progress=tell,
     )
     exit_code = outcome.exit_code or STOPPED_EXIT_CODES.get(outcome.stopped, 0)
+    if outcome.held_back:
+        tell(outcome.held_back.sentence())
     if outcome.problem:
         tell(outcome.problem)
     if not outcome.paths:

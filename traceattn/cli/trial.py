@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from traceattn.cli.output import UNUSABLE_INPUT, Output, tell, to_stderr, with_output
-from traceattn.cli.recording import STOPPED_EXIT_CODES, schedule_options
+from traceattn.cli.recording import STOPPED_EXIT_CODES, allow_writes_option, schedule_options
 from traceattn.errors import TraceError
 from traceattn.formats.trial import DEFAULT_MINUTES
 
@@ -36,6 +36,7 @@ from traceattn.formats.trial import DEFAULT_MINUTES
     metavar="SECONDS",
     help="Stop a run that finishes no step for so long; by default this follows the baseline.",
 )
+@allow_writes_option
 @schedule_options
 @with_output("--report")
 @click.argument("script")

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from traceattn.capture.scratch.layout import LAYOUT_VARIABLE
 from traceattn.capture.script.importing import after_import
 
 PLAN_VARIABLE = "TRACEATTN_PLAN"
@@ -10,6 +11,10 @@ STATUS_FOLDER_VARIABLE = "TRACEATTN_STATUS_FOLDER"
 
 
 def enter() -> None:
+    if os.environ.get(LAYOUT_VARIABLE):
+        from traceattn.capture.scratch.entering import hold_back_this_process
+
+        hold_back_this_process()
     plan, status_folder = os.environ.get(PLAN_VARIABLE), os.environ.get(STATUS_FOLDER_VARIABLE)
     is_compile_worker = any("compile_worker" in word for word in sys.orig_argv[:2])
     if not plan or not status_folder or is_compile_worker:

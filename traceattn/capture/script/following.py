@@ -75,7 +75,7 @@ class Follower:
             if not self._status.problem and not (self._recorder and self._recorder.done):
                 return
             self._finish()
-        # A script that is known to be short runs to its end, or an early checkpoint would replace its finished one.
+        # A short script that may write runs to its end, or an early checkpoint would replace its finished one.
         if not self._plan.keep_running and self._plan.script_steps is None:
             self._end_script()  # If the script carries on regardless, we come here again.
         self._finder.stop()

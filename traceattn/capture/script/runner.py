@@ -1,21 +1,27 @@
 """Runs a training script or its launcher, unedited, and records the steps of every process that it starts."""
 
 import os
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import IO
 
-from traceattn.capture.destination import Destination, absolute
+from traceattn.capture.destination import Delivery, Destination, absolute
 from traceattn.capture.options import Progress, silent
 from traceattn.capture.ranks import rank, world_size
+from traceattn.capture.scratch.layout import ALLOW_HINT
+from traceattn.capture.scratch.writes import HeldBack
 from traceattn.capture.script.entering import PLAN_VARIABLE, STATUS_FOLDER_VARIABLE
 from traceattn.capture.script.messages import to_text
 from traceattn.capture.script.plan import Plan
 from traceattn.capture.script.shortfalls import SECOND_START_FAILED, second_plan, why_nothing
 from traceattn.capture.script.status import Status, read_statuses
 from traceattn.capture.script.supervising import Stopped, Supervisor
+from traceattn.capture.signals import stops_deferred
+from traceattn.errors import TraceError
 from traceattn.files import scratch_folder
 
 STARTUP_FOLDER = Path(__file__).absolute().parent / "startup"
@@ -30,6 +36,7 @@ class Outcome:
     statuses: list[Status]  # of the processes that took steps or made an optimizer, by rank
     plan: Plan  # as it was finally carried out
     wall_s: float  # of the last start
+    held_back: HeldBack | None = None  # None if the script's writes were allowed
 
 
 def run_recorded(
@@ -39,6 +46,7 @@ def run_recorded(
     timeout_s: float | None = None,
     give_up: Callable[[], bool] | None = None,
     environment: Mapping[str, str] | None = None,
+    own_folders: Sequence[Path] = (),
     log: Path | None = None,
     stdout: IO[str] | None = None,
     may_restart: bool = True,
@@ -49,6 +57,7 @@ def run_recorded(
     Args:
         timeout_s: For the whole of it. `give_up` is asked a few times a second, and counts as a timeout too.
         environment: Variables to add to ours.
+        own_folders: Temporary folders of ours that the script's processes write to.
         log: Takes the command's output, which otherwise passes through (to `stdout`, if that is given).
         may_restart: How many steps a script has, and whether it ever trains, shows only once it has ended. If that
             left nothing recorded, it is started once more, with a plan that fits.
@@ -61,9 +70,10 @@ def run_recorded(
     def start(plan: Plan) -> Outcome:
         with scratch_folder() as status_folder:
             supervisor = Supervisor(status_folder, keep_running=plan.keep_running, log=log, stdout=stdout)
-            started_s = time.monotonic()
-            exit_code = supervisor.run(command, _environment(plan, str(status_folder), environment or {}), is_overdue)
-            return _outcome(plan, read_statuses(status_folder), exit_code, supervisor, time.monotonic() - started_s)
+            variables = _environment(str(status_folder), environment or {})
+            if plan.allow_writes:
+                return _run(command, variables, plan, supervisor, is_overdue)
+            return _run_held_back(command, variables, plan, supervisor, is_overdue, own_folders)
 
     plan = replace(plan, folder=absolute(plan.folder))
     destination = Destination(plan.folder, plan.options)
@@ -82,6 +92,51 @@ def run_recorded(
     return outcome
 
 
+def _run(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    plan: Plan,
+    supervisor: Supervisor,
+    is_overdue: Callable[[], bool],
+) -> Outcome:
+    started_s = time.monotonic()
+    exit_code = supervisor.run(command, {**variables, PLAN_VARIABLE: to_text(plan)}, is_overdue)
+    return _outcome(plan, read_statuses(supervisor.status_folder), exit_code, supervisor, time.monotonic() - started_s)
+
+
+def _run_held_back(
+    command: Sequence[str],
+    variables: Mapping[str, str],
+    plan: Plan,
+    supervisor: Supervisor,
+    is_overdue: Callable[[], bool],
+    own_folders: Sequence[Path],
+) -> Outcome:
+    """The output folder may hold the user's files too, so the script records elsewhere, and we move the traces."""
+    if sys.platform == "win32":
+        raise TraceError(f"A script's writes cannot be held back on Windows. {ALLOW_HINT}.")
+    from traceattn.capture.scratch.holding import holding_writes
+
+    with ExitStack() as stack:
+        delivery = stack.enter_context(Delivery(plan.folder, plan.options))
+        own_folders = [supervisor.status_folder, *own_folders]
+        scratch = stack.enter_context(holding_writes(command, variables, delivery.folder, own_folders))
+        staged = scratch.new_folder() / plan.folder.name
+
+        def claim_and_check() -> bool:
+            for status in read_statuses(supervisor.status_folder):
+                if status.recording:
+                    delivery.claim(status.rank, status.world_size)
+            return is_overdue()
+
+        outcome = _run(scratch.command, scratch.environment, replace(plan, folder=staged), supervisor, claim_and_check)
+        with stops_deferred():
+            claim_and_check()
+            delivery.deliver(staged)
+        paths = [delivery.folder / path.name for path in outcome.paths]
+        return replace(outcome, paths=paths, plan=plan, held_back=scratch.held_back())
+
+
 def _after_second_start(first: Outcome, second: Outcome) -> Outcome:
     """The script ran well when the user started it, so a failure of the start that we added is not its own."""
     if second.paths or second.stopped or any(status.problem for status in second.statuses):
@@ -89,8 +144,8 @@ def _after_second_start(first: Outcome, second: Outcome) -> Outcome:
     return replace(first, problem=f"{first.problem} {SECOND_START_FAILED}", plan=second.plan)
 
 
-def _environment(plan: Plan, status_folder: str, added: Mapping[str, str]) -> dict[str, str]:
-    environment = {**os.environ, **added, PLAN_VARIABLE: to_text(plan), STATUS_FOLDER_VARIABLE: status_folder}
+def _environment(status_folder: str, added: Mapping[str, str]) -> dict[str, str]:
+    environment = {**os.environ, **added, STATUS_FOLDER_VARIABLE: status_folder}
     search_path = [str(STARTUP_FOLDER), environment.get("PYTHONPATH")]
     return environment | {"PYTHONPATH": os.pathsep.join(filter(None, search_path))}
 

@@ -31,7 +31,7 @@ class Supervisor:
 
     def __init__(self, status_folder: Path, *, keep_running: bool, log: Path | None, stdout: IO[str] | None) -> None:
         self.stopped: Stopped | None = None
-        self._status_folder = status_folder
+        self.status_folder = status_folder
         self._keep_running = keep_running
         self._log = log
         self._stdout = stdout
@@ -102,12 +102,12 @@ class Supervisor:
     def _recorders_have_gone(self) -> bool:
         if self._keep_running:
             return False
-        statuses = read_statuses(self._status_folder)
+        statuses = read_statuses(self.status_folder)
         recorders = [status for status in statuses if status.recording and not status.may_be_killed]
         return any(status.ended_script for status in statuses) and not any(status.process() for status in recorders)
 
     def _ranks(self) -> list[psutil.Process]:
-        statuses = read_statuses(self._status_folder)
+        statuses = read_statuses(self.status_folder)
         return [process for status in statuses if status.recording and (process := status.process())]
 
     def _wait_for_ranks(self, wait_s: float) -> None:
@@ -118,7 +118,7 @@ class Supervisor:
         # A process group would not do: torchrun and deepspeed give each worker a session of its own.
         processes = {*_process_of(root), *self._ranks()}
         if self._log or self.stopped:
-            processes |= {process for status in read_statuses(self._status_folder) if (process := status.process())}
+            processes |= {process for status in read_statuses(self.status_folder) if (process := status.process())}
         for process in list(processes):
             with suppress(psutil.Error):
                 processes.update(process.children(recursive=True))
