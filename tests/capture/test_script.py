@@ -220,7 +220,7 @@ def test_a_script_that_outlives_its_exit_is_ended(record, monkeypatch, loop):
 
 
 def test_a_short_script_gets_a_schedule_that_fits(record):
-    run = record(TRAIN, "train(8)", "print('saved')")
+    run = record(TRAIN, "os.mkdir('run')  # Every start begins from the same state.", "train(8)", "print('saved')")
     (trace,) = run.traces
     assert (trace.recorded["script_steps"], len(trace.recorded["step_ms"])) == (8, 2)
     assert trace.per_step("aten::linear") == [1, 1]
@@ -228,7 +228,7 @@ def test_a_short_script_gets_a_schedule_that_fits(record):
 
 
 def test_a_short_script_that_cannot_run_twice_is_told_which_schedule_fits(record):
-    outcome = record(TRAIN, "os.mkdir('run')\ntrain(5)").outcome
+    outcome = record(TRAIN, "os.mkdir('run')\ntrain(5)", allow_writes=True).outcome
     assert (outcome.exit_code, outcome.paths) == (0, [])
     assert "--skip 0" in outcome.problem and "second time" in outcome.problem
 
@@ -244,6 +244,7 @@ def test_forked_children_are_left_alone_and_the_scripts_error_comes_through(reco
         print("child", os.waitstatus_to_exitcode(os.wait()[1]), [n for n in os.listdir("out") if n.endswith("gz")])
         raise ValueError("bad batch")
         """,
+        allow_writes=True,
     )
     assert (run.outcome.exit_code, run.outcome.problem) == (1, None)
     assert run.traces[0].per_step("aten::linear") == [1]
@@ -310,7 +311,7 @@ def test_a_hang_is_ended_with_all_its_processes(tmp_path):
     child = f"import os, time; open({str(tmp_path / 'new')!r}, 'w').write(str(os.getpid())); "
     child += f"os.rename({str(tmp_path / 'new')!r}, {str(pid_file)!r}); time.sleep(240)"
     parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {child!r}], start_new_session=True)"
-    plan = Plan(tmp_path / "out", QUICK)
+    plan = Plan(tmp_path / "out", QUICK, allow_writes=True)
     outcome = run_recorded([sys.executable, "-c", parent], plan, give_up=pid_file.exists, log=tmp_path / "log")
     assert (outcome.stopped, outcome.paths) == ("timeout", [])
     pid, deadline = int(pid_file.read_text()), time.monotonic() + 60

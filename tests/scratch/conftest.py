@@ -66,7 +66,9 @@ def held(tmp_path, prefix_for, monkeypatch):
         with holding_writes([sys.executable, *map(str, arguments)], variables, tmp_path) as scratch:
             layout = scratch.layout._replace(**dict.fromkeys(SETTINGS[setting][1], False))
             variables = scratch.environment | {LAYOUT_VARIABLE: layout.to_text()}
-            done = subprocess.run([*prefix_for(setting), *scratch.command], env=variables, capture_output=True, text=True)
+            done = subprocess.run(
+                [*prefix_for(setting), *scratch.command], env=variables, capture_output=True, text=True
+            )
             assert done.returncode == 0, done.stderr
             done.held_back = scratch.held_back()
         assert not os.path.exists(layout.store) and not os.path.exists(layout.temporary)  # noqa: PTH110

@@ -63,7 +63,8 @@ def test_native_writers_see_their_own_writes_and_change_nothing(held, setting, c
     before = checksums(folder)
     results = json.loads(held(setting, HERE / "every_writer.py", 2, folder).stdout)
     adding = ("with_sqlite", "with_h5py", "with_arrow_dataset")
-    assert results == dict.fromkeys(names, 2) | dict.fromkeys(adding, [1, 2]) | {f"new {name}": [2] for name in adding}
+    added = {name: [1, 2] for name in adding} | {f"new {name}": [2] for name in adding}
+    assert results == dict.fromkeys(names, 2) | added
     assert checksums(folder) == before
 
 

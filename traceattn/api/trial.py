@@ -14,6 +14,7 @@ from traceattn.api.result import Result, data_frame
 from traceattn.api.trial_runs import Trials
 from traceattn.capture.options import OptionValues, Progress, silent
 from traceattn.capture.script.commands import script_command
+from traceattn.capture.script.plan import Plan
 from traceattn.errors import TraceError
 from traceattn.explain.frames.columns import struct_table
 from traceattn.explain.trial.planning import parse_fixes
@@ -75,6 +76,7 @@ def trial(
     fix: str | Iterable[str] | None = None,
     path: str | os.PathLike[str] | None = None,
     module: bool = False,
+    allow_writes: bool = False,
     minutes: float = DEFAULT_MINUTES,
     hang_after_s: float | None = None,
     progress: Progress | None = _to_stderr,
@@ -89,6 +91,7 @@ def trial(
         fix: The fixes to try, by default those that the report advises. `bf16+cudnn` tries two together.
         path: The folder for the traces. By default a temporary one that lasts as long as the result.
         module: `script` is a module's name, as for `python -m`.
+        allow_writes: Let the script change files and reach trackers, at every start. By default that is held back.
         minutes: The most that all the runs may take together.
         hang_after_s: A run that finishes no step for so long has hung. By default this follows the baseline.
         progress: Is given each line of progress. None is silent.
@@ -117,9 +120,14 @@ def trial(
         )
     # The launcher's name alone would not say what ran.
     name = next((Path(word).name for word in command[1:] if word.endswith(".py")), Path(script).name)
+    say = progress or silent
+    trials = Trials(command, Plan(folder, settings, allow_writes=allow_writes), minutes, hang_after_s, say)
     try:
-        summary = Trials(command, folder, settings, minutes, hang_after_s, progress or silent).run(name, chosen)
+        summary = trials.run(name, chosen)
     except TraceError as error:
         error.scratch = scratch  # type: ignore[attr-defined]  # Its message may point to a log in there.
         raise
+    finally:
+        if trials.held_back:
+            say(trials.held_back.sentence())
     return Trial(summary, scratch)

@@ -4,12 +4,12 @@ import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from traceattn.api.loading import load
 from traceattn.api.report import Report, study_of
 from traceattn.api.result import summary_of
-from traceattn.capture.options import Options, Progress
+from traceattn.capture.options import Progress
+from traceattn.capture.scratch.writes import HeldBack
 from traceattn.capture.script.plan import Plan
 from traceattn.capture.trying.running import Start, remove_earlier_runs, start_script
 from traceattn.errors import TraceError
@@ -51,15 +51,15 @@ class Trials:
     def __init__(
         self,
         command: Sequence[str],
-        folder: Path,
-        options: Options,
+        plan: Plan,
         minutes: float,
         hang_s: float | None,
         say: Progress,
     ) -> None:
         self._command = command
-        self._folder = folder
-        self._plan = Plan(folder, options)
+        self._folder = plan.folder
+        self._plan = plan
+        self.held_back: HeldBack | None = None  # by all the starts so far
         self._minutes = minutes
         self._deadline_s = time.monotonic() + minutes * 60
         self._hang_s = hang_s
@@ -169,6 +169,8 @@ class Trials:
         )
         self._starts += 1 + start.was_restarted
         self._took_s[name] = start.outcome.wall_s
+        if start.outcome.held_back:
+            self.held_back = (self.held_back or HeldBack()) | start.outcome.held_back
         stopped = start.outcome.stopped
         if stopped == "interrupted" or stopped == "terminated":
             raise _Stop(stopped)

@@ -31,7 +31,7 @@ schedule_options = options(
     ),
     click.option("--stacks", is_flag=True, help="Record Python stacks, for layers and source lines."),
     click.option("--memory", is_flag=True, help="Record allocations."),
-    click.option("--force", "overwrite", is_flag=True, help="Replace an earlier recording."),
+    click.option("--force", "overwrite", is_flag=True, help="Replace an earlier recording, or any --report file."),
 )
 allow_writes_option = click.option(
     "--allow-writes", is_flag=True, help="Let the script change files and reach trackers. By default that is held back."

@@ -54,10 +54,13 @@ def try_fixes(
     Everything after SCRIPT is the script's own. SCRIPT may be a launcher: traceattn try -- torchrun ... train.py
     """
     from traceattn.api.trial import trial
-    from traceattn.api.trial_runs import ScriptError
+    from traceattn.api.trial_runs import ScriptError, Terminated
 
     try:
         result = trial(script, args, fix=fix or None, path=folder, progress=tell, **settings)
+    except Terminated:
+        tell("terminated.")
+        return STOPPED_EXIT_CODES["terminated"]
     except ScriptError as error:
         with to_stderr():
             click.echo(error.output, err=True, nl=False)

@@ -19,7 +19,7 @@ LARGE_FILE_BYTES = 256 << 20
 _MODE_FLAGS = {"r": 0, "w": os.O_CREAT | os.O_TRUNC, "x": os.O_CREAT | os.O_EXCL, "a": os.O_CREAT | os.O_APPEND}
 _LOOKS = ("stat", "access", "statvfs", "getxattr", "listxattr")
 _LOOKS_AT_LINKS = ("lstat", "readlink")
-_SETS_METADATA = ("chmod", "chown", "utime", "setxattr", "removexattr")
+_SETS_METADATA = ("chmod", "fchmod", "chown", "fchown", "utime", "setxattr", "removexattr")
 _real_open = io.open
 
 
@@ -151,11 +151,15 @@ class FileCalls:
         self.view.link(self.absolute(src, src_dir_fd), self.absolute(dst, dst_dir_fd))
 
     def set_metadata(self, name: str, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+        if isinstance(path, int):
+            if not self.view.is_the_users(_path_of_descriptor(path)):
+                getattr(posix, name)(path, *args, **kwargs)
+            return
         entry = self.view.find(self.absolute(path, dir_fd), kwargs.get("follow_symlinks", True))
         if entry.is_deleted:
             raise failure(errno.ENOENT)
         if entry.kind != "original":
-            getattr(posix, name)(path if isinstance(path, int) else entry.actual, *args, **kwargs)
+            getattr(posix, name)(entry.actual, *args, **kwargs)
         elif stat.S_ISREG((status := posix.lstat(entry.actual)).st_mode) and status.st_size < LARGE_FILE_BYTES:
             getattr(posix, name)(self.view.to_write(entry.path, os.O_WRONLY), *args, **kwargs)
 
@@ -190,7 +194,7 @@ class FileCalls:
 
     def _entries(self, path: Any) -> dict[str, str] | None:
         """None if the real folder will do."""
-        if not self.view.change_count():
+        if not self.view.change_count() or (isinstance(path, int) and not stat.S_ISDIR(posix.fstat(path).st_mode)):
             return None
         seen = self.absolute("." if path is None else path)
         entry = self.view.find(seen)

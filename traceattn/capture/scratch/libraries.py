@@ -148,8 +148,8 @@ class NativePaths:
             query = "mode=ro"
         if "mode=ro" in query.split("&") and not os.path.exists(log):
             path = self.actual(path, "read")
-            is_the_users = self._view.find(self._calls.absolute(path)).kind == "original"
-            query += "&immutable=1" if is_the_users else ""  # or it may make a log beside the file
+            if self._view.is_the_users(os.path.abspath(path)):
+                query += "&immutable=1"  # or it may make a log beside the file
         else:
             for companion in (log, f"{path}-journal"):
                 if os.path.exists(companion):

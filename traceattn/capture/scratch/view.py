@@ -17,7 +17,7 @@ import stat
 from contextlib import suppress
 from typing import Literal, NamedTuple
 
-from traceattn.capture.scratch.layout import Layout
+from traceattn.capture.scratch.layout import Layout, is_within_any
 
 OWN_PREFIX = ".traceattn-"  # of the names in the tree that the script never sees
 ORIGIN = f"{OWN_PREFIX}origin"
@@ -93,6 +93,10 @@ class View:
         """The script's name for a path that may lie in the tree."""
         is_held = actual == self._tree or actual.startswith(self._tree + "/")
         return (actual[len(self._tree) :] or "/") if is_held else actual
+
+    def is_the_users(self, actual: str) -> bool:
+        """Whether a change to this real path would last."""
+        return not is_within_any(actual, self._direct)
 
     def find(self, path: str, follow: bool = True) -> Entry:
         return self._walk(path, follow)[-1]

@@ -62,7 +62,7 @@ class StepFinder:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        scaler = getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler)
+        scaler = torch.amp.GradScaler
         hooks: list[tuple[object, str, Callable[[Any], Any]]] = [
             # Every optimizer calls this when it is made or unpickled, to put torch's span around its class's `step`.
             (torch.optim.Optimizer, "_patch_step_function", self._noticing_optimizers),

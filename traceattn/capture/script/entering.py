@@ -1,5 +1,6 @@
 """The first thing that each Python process of a recorded script does. Most never import torch, so it is kept light."""
 
+import json
 import os
 import sys
 
@@ -21,13 +22,13 @@ def enter() -> None:
         return
 
     def follow() -> None:
+        from traceattn.capture.requirements import report_failure, require_version
+
         try:
+            require_version(sys.modules["torch"].__version__)  # The script may run in another environment than ours.
             from traceattn.capture.script.following import follow_this_process
-        except ImportError as error:
-            print(
-                f"traceattn: {sys.executable} cannot be recorded ({error}). Install traceattn in its environment.",
-                file=sys.stderr,
-            )
+        except Exception as error:  # It is ours, and must not come out of the script's `import torch`.
+            report_failure(error, status_folder, leave=not json.loads(plan)["keep_running"])
         else:
             follow_this_process(plan, status_folder)
 

@@ -12,6 +12,7 @@ from typing import IO
 from traceattn.capture.destination import Delivery, Destination, absolute
 from traceattn.capture.options import Progress, silent
 from traceattn.capture.ranks import rank, world_size
+from traceattn.capture.requirements import read_failure
 from traceattn.capture.scratch.layout import ALLOW_HINT
 from traceattn.capture.scratch.writes import HeldBack
 from traceattn.capture.script.entering import PLAN_VARIABLE, STATUS_FOLDER_VARIABLE
@@ -101,7 +102,11 @@ def _run(
 ) -> Outcome:
     started_s = time.monotonic()
     exit_code = supervisor.run(command, {**variables, PLAN_VARIABLE: to_text(plan)}, is_overdue)
-    return _outcome(plan, read_statuses(supervisor.status_folder), exit_code, supervisor, time.monotonic() - started_s)
+    statuses = read_statuses(supervisor.status_folder)
+    outcome = _outcome(plan, statuses, exit_code, supervisor, time.monotonic() - started_s)
+    if not outcome.paths and (failure := read_failure(supervisor.status_folder)):
+        raise TraceError(failure)
+    return outcome
 
 
 def _run_held_back(

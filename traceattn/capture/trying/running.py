@@ -127,6 +127,7 @@ def start_script(
             give_up=has_hung,
             # The order of a set of strings can decide a script's vocabulary, or its classes.
             environment={"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")},
+            own_folders=[pulses],
             log=log,
             progress=progress,
         )
