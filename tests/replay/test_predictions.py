@@ -76,6 +76,14 @@ def test_a_gap_during_a_sync_is_not_the_syncs_doing():
     assert report.what_if(attention=2).step_ms == pytest.approx(5.6, rel=0.02)
 
 
+def test_a_pause_of_both_host_and_gpu_that_the_true_step_lacks_goes_on_both_sides():
+    paper = Paper()
+    for start, pause in ((0, 0), (10_100, 21_000), (41_200, 0)):
+        paper.step(start, 10_100 + pause).sdpa(start, start + 10, 100).sdpa(start + 10, start + 111 + pause, 9900)
+        paper.item(start + 200 + pause, start + 10_090 + pause)
+    assert paper.load(step_ms=10.1).what_if(attention=5).step_ms == pytest.approx(2.1, abs=0.1)
+
+
 def test_time_that_the_trace_cannot_explain_does_not_shrink():
     report = simulate([("attention", 10, 1000), ("matmul", 10, 1000)]).load(step_ms=10)
     assert report.what_if(attention=float("inf")).step_ms == pytest.approx(9, abs=0.05)

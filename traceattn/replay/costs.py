@@ -26,7 +26,8 @@ class Pace:
     holdup: float = 1.0  # long gaps before work that was queued, whose cause the trace does not show
 
 
-NO_HOST = Pace(0, 0, 0, 0)
+NO_HOST = Pace(0, 0, 0, holdup=1)  # the GPU as traced, with a host that takes no time
+NO_WAITS = Pace(0, 0, 0, holdup=0)
 
 
 @dataclass(frozen=True)

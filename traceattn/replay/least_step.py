@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from traceattn.budget.lasting import Lasting
 from traceattn.replay.constants import LEAST_QUIET_SHARE, REPLAY_ERROR
-from traceattn.replay.costs import NO_HOST, Pace
+from traceattn.replay.costs import NO_WAITS, Pace
 from traceattn.replay.plan import Plan
 from traceattn.replay.scenarios import UNCHANGED
 from traceattn.replay.simulation import simulate
@@ -32,13 +32,13 @@ def omits_waits(step_ms: float, lasting: Lasting, plan: Plan | None) -> bool:
     if plan is None:
         without_ms, with_ms = (LEAST_QUIET_SHARE * (lasting.cpu_ops_ms + more_ms) for more_ms in (0, waits_ms))
     else:
-        without_ms, with_ms = (_replay_ms(plan, pace) for pace in (NO_HOST, least_pace(lasting)))
+        without_ms, with_ms = (_replay_ms(plan, pace) for pace in (NO_WAITS, least_pace(lasting)))
     return with_ms > max(step_ms, without_ms) * (1 + 2 * REPLAY_ERROR)
 
 
 def _pace(lasting: Lasting, loading_ms: float, long_work_ms: float) -> Pace:
     return replace(
-        NO_HOST,
+        NO_WAITS,
         data=share_of(loading_ms, lasting.loading.traced_ms),
         rest=share_of(long_work_ms, lasting.long_work.traced_ms),
     )

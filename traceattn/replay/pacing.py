@@ -5,11 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from traceattn.kineto.events import Kind
 from traceattn.replay import constants
-from traceattn.replay.costs import NO_HOST, Pace
+from traceattn.replay.costs import NO_HOST, NO_WAITS, Pace
 from traceattn.replay.least_step import least_pace
 from traceattn.replay.plan import DISPATCH_PARTS, FIXED_PARTS, HostPart, Plan
 from traceattn.results.step_time import StepTime
@@ -30,7 +30,8 @@ class Prior(Struct, frozen=True):
     is_measured: bool = False  # the recorder timed the host on this very step
     is_input_heavy: bool = False
     has_stacks: bool = False  # the profiler then slows plain Python too
-    least: Pace = NO_HOST  # what is left of the host's time without all that the profiler can have caused
+    least: Pace = NO_WAITS  # what is left of the host's time without all that the profiler can have caused
+    paused_share: float = 0  # of the host's long waits and work: the stalls during which the GPU was held up too
 
 
 class Paces(Struct, frozen=True):
@@ -42,10 +43,15 @@ class Paces(Struct, frozen=True):
 def prior_pace(timeline: Timeline, plan: Plan) -> Prior:
     recording = timeline.trace.header.recording
     dispatch_ms, data_ms, fixed_ms = (plan.host_ms(*parts) for parts in (DISPATCH_PARTS, [HostPart.DATA], FIXED_PARTS))
-    is_input_heavy = data_ms > constants.INPUT_HEAVY_SHARE * timeline.traced_step_ns / 1e6
-    has_stacks, least = bool(len(timeline.frames)), least_pace(plan.lasting)
+    usual = Prior(
+        Pace(constants.USUAL_DISPATCH_SHARE),
+        is_input_heavy=data_ms > constants.INPUT_HEAVY_SHARE * timeline.traced_step_ns / 1e6,
+        has_stacks=bool(len(timeline.frames)),
+        least=least_pace(plan.lasting),
+        paused_share=min(share_of(plan.paused_ms, fixed_ms - data_ms), 1),
+    )
     if recording is None or dispatch_ms <= 0:
-        return Prior(Pace(constants.USUAL_DISPATCH_SHARE), False, is_input_heavy, has_stacks, least)
+        return usual
     data = statistics.fmean(recording.data_wait_ms) / data_ms if recording.data_wait_ms and data_ms > 0 else 1.0
     # The time to issue a step tells the cost of dispatch only if the host hardly waits, for the device or for data.
     is_measured = (
@@ -64,9 +70,8 @@ def prior_pace(timeline: Timeline, plan: Plan) -> Prior:
             cost_ns += len(timeline.work) * recording.profiler_launch_ns
         # A tight loop understates the cost, so it only bounds the usual share from above.
         share = min(1 - timeline.per_step_ms(cost_ns) / dispatch_ms, share)
-    return Prior(
-        Pace(min(max(share, constants.FLOOR_DISPATCH_SHARE), 1.0), data), is_measured, is_input_heavy, has_stacks, least
-    )
+    pace = Pace(min(max(share, constants.FLOOR_DISPATCH_SHARE), 1.0), data)
+    return structs.replace(usual, pace=pace, is_measured=is_measured)
 
 
 def step_noise_ms(step_at: StepAtPace, step: StepTime) -> float:
@@ -87,7 +92,7 @@ def fit_paces(step_at: StepAtPace, prior: Prior, step: StepTime, noise_ms: float
         fastest = Pace(least, max(quiet, prior.least.data), max(quiet, prior.least.rest))
         return Paces(likeliest=Pace(), fastest=fastest, slowest=Pace())
     # The recorder times whole steps of the same loop, so what it lacks of the trace's waits is really not there.
-    pace = _likeliest_pace(step_at, prior, step.ms, prior.least if step.source == "given" else NO_HOST)
+    pace = _likeliest_pace(step_at, prior, step.ms, prior.least if step.source == "given" else NO_WAITS)
     low, high = min(pace.dispatch, constants.LEAST_DISPATCH_SHARE), 1.0
     if prior.is_measured:
         low, high = (pace.dispatch * (1 + sign * constants.MEASURED_PACE_SPREAD) for sign in (-1, 1))
@@ -102,11 +107,13 @@ def fit_paces(step_at: StepAtPace, prior: Prior, step: StepTime, noise_ms: float
 
 def _likeliest_pace(step_at: StepAtPace, prior: Prior, true_ms: float, least: Pace) -> Pace:
     """Move from the prior only as far as the true step time demands. A device-bound step demands little."""
-    target_ms, start = max(true_ms, step_at(NO_HOST)), prior.pace
+    target_ms, start = max(true_ms, step_at(NO_WAITS)), prior.pace
     if target_ms <= 0:
         return start
-    if step_at(replace(NO_HOST, holdup=1)) > target_ms * (1 + constants.REPLAY_ERROR):
+    if step_at(NO_HOST) > target_ms * (1 + constants.REPLAY_ERROR):
         start = _solve(step_at, start, "holdup", 0.0, 1.0, target_ms)
+        # Where the host stood still along with the GPU, that was one pause, and it goes on both sides.
+        start = replace(start, rest=max(1 - prior.paused_share * (1 - start.holdup), least.rest))
     if prior.is_input_heavy:
         start = _solve(step_at, start, "data", least.data, constants.SLOWEST_LOADER_PACE, target_ms)
     exact = _solve(step_at, start, "dispatch", constants.FLOOR_DISPATCH_SHARE, 1.0, target_ms)

@@ -5,7 +5,7 @@ from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from traceattn.replay.constants import MODEL_ERROR, REPLAY_ERROR, USUAL_DISPATCH_SHARE
-from traceattn.replay.costs import Edit, Edits, Pace, busy_ms
+from traceattn.replay.costs import NO_HOST, Edit, Edits, Pace, busy_ms
 from traceattn.replay.pacing import Prior, fit_paces, step_noise_ms
 from traceattn.replay.plan import DISPATCH_PARTS, Plan
 from traceattn.replay.scenarios import UNCHANGED, Scenario
@@ -57,7 +57,8 @@ class Predictor:
 
     def step_ms_at(self, pace: Pace) -> float:
         step_ms = share_of(self.step.ms * self.unchanged_ms(pace), self.unchanged_ms(self.paces.likeliest))
-        return max(step_ms, min(self._busy_ms, self.step.ms))
+        # A replay that is too long is scaled down, but the time that the GPU needs does not shrink with it.
+        return max(step_ms, min(max(self._busy_ms, self.unchanged_ms(NO_HOST)), self.step.ms))
 
     def predict(self, scenario: Scenario, edits: Edits | None = None) -> Prediction:
         likeliest_edit, best_edit, worst_edit = edits or (None, None, None)
