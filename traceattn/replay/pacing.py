@@ -31,7 +31,7 @@ class Prior(Struct, frozen=True):
     is_input_heavy: bool = False
     has_stacks: bool = False  # the profiler then slows plain Python too
     least: Pace = NO_WAITS  # what is left of the host's time without all that the profiler can have caused
-    paused_share: float = 0  # of the host's long waits and work: the stalls during which the GPU was held up too
+    rare_share: float = 0  # of the host's long waits and work: the stalls that the usual step does not have
 
 
 class Paces(Struct, frozen=True):
@@ -43,12 +43,13 @@ class Paces(Struct, frozen=True):
 def prior_pace(timeline: Timeline, plan: Plan) -> Prior:
     recording = timeline.trace.header.recording
     dispatch_ms, data_ms, fixed_ms = (plan.host_ms(*parts) for parts in (DISPATCH_PARTS, [HostPart.DATA], FIXED_PARTS))
+    long_work = plan.lasting.long_work
     usual = Prior(
         Pace(constants.USUAL_DISPATCH_SHARE),
         is_input_heavy=data_ms > constants.INPUT_HEAVY_SHARE * timeline.traced_step_ns / 1e6,
         has_stacks=bool(len(timeline.frames)),
         least=least_pace(plan.lasting),
-        paused_share=min(share_of(plan.paused_ms, fixed_ms - data_ms), 1),
+        rare_share=min(share_of(max(long_work.mean_ms - long_work.usual_ms, 0), fixed_ms - data_ms), 1),
     )
     if recording is None or dispatch_ms <= 0:
         return usual
@@ -112,8 +113,8 @@ def _likeliest_pace(step_at: StepAtPace, prior: Prior, true_ms: float, least: Pa
         return start
     if step_at(NO_HOST) > target_ms * (1 + constants.REPLAY_ERROR):
         start = _solve(step_at, start, "holdup", 0.0, 1.0, target_ms)
-        # Where the host stood still along with the GPU, that was one pause, and it goes on both sides.
-        start = replace(start, rest=max(1 - prior.paused_share * (1 - start.holdup), least.rest))
+        # The traced run had pauses that the true step lacks. The host's go too, though the GPU's work may hide them.
+        start = replace(start, rest=max(1 - prior.rare_share * (1 - start.holdup), least.rest))
     if prior.is_input_heavy:
         start = _solve(step_at, start, "data", least.data, constants.SLOWEST_LOADER_PACE, target_ms)
     exact = _solve(step_at, start, "dispatch", constants.FLOOR_DISPATCH_SHARE, 1.0, target_ms)

@@ -9,7 +9,6 @@ import numpy as np
 
 from traceattn.attention.finder import Attention
 from traceattn.budget.host import Host
-from traceattn.budget.idle import SMALL_GAP_NS
 from traceattn.budget.lasting import Lasting, find_lasting
 from traceattn.budget.transfers import is_transfer
 from traceattn.kineto.events import Floats, Indexes, Ints, Kind, Mask, Nanoseconds
@@ -106,7 +105,6 @@ class Plan:
     # What each piece of work adds to the time for which the GPU is busy in a mean step. Empty in a plan of the CPU.
     busy_ns: Floats = field(default_factory=lambda: np.zeros(0))
     lasting: Lasting = field(default_factory=Lasting)
-    paused_ms: float = 0  # per step: the host stalls, and at the same time the GPU leaves queued work waiting
 
     def host_ms(self, *parts: HostPart) -> float:
         """Per traced step."""
@@ -152,14 +150,7 @@ def make_plan(
         marks=Moments(np.searchsorted(timeline.work.launch_ns[window], marks_ns, "right"), elapsed_at(marks_ns)),
         busy_ns=_busy_ns(timeline, category, window),
         lasting=find_lasting(timeline, host),
-        paused_ms=_paused_ns(host, work, window) / len(steps) / 1e6,
     )
-
-
-def _paused_ns(host: Host, work: PlannedWork, window: slice) -> int:
-    start_ns = host.work_start_ns[window]
-    holdups = Intervals.union(start_ns - work.gap_ns, start_ns).longer_than(SMALL_GAP_NS)
-    return (holdups & host.stalls).total_ns
 
 
 def _busy_ns(timeline: Timeline, category: Ints, window: slice) -> Floats:
