@@ -122,6 +122,22 @@ def test_a_fused_adam_makes_seven_passes():
     assert advice(report, "fused-optimizer").lines == ("torch.optim.AdamW(model.parameters(), ..., fused=True)",)
 
 
+@pytest.mark.parametrize(
+    ("name", "has_scaler", "is_advised"), [("SGD", True, False), ("SGD", False, True), ("AdamW", True, True)]
+)
+def test_sgd_with_momentum_is_not_fused_under_a_scaler(name, has_scaler, is_advised):
+    step = Step().matmul(8192, 1600)
+    if has_scaler:
+        step.op("aten::_amp_foreach_non_finite_check_and_unscale_", kernels=[(FOREACH, 10)])
+    assert ("fused-optimizer" in advised(step.adam(name).load())) == is_advised
+
+
+def test_nor_where_the_advice_itself_brings_the_scaler():
+    report = Step(deviceProperties=[V100]).matmul(4096, 34_000, dtype=FP32).adam("SGD").load()
+    assert report.what_if("fused-optimizer").gain > 0
+    assert report.what_if("bf16", "fused-optimizer").step_ms == report.what_if("bf16").step_ms
+
+
 @pytest.mark.parametrize("step", [Step().matmul(8192, 1600), Step().matmul(8192, 1600).adam("Lion")])
 def test_no_optimizer_with_a_fused_form(step):
     report = step.load()

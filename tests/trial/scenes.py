@@ -6,6 +6,8 @@ Fixes change torch for good, so each run needs its own process. Forking one spar
 import copy
 import functools
 import gc
+import importlib.util
+import itertools
 import multiprocessing
 import pickle
 import random
@@ -29,6 +31,7 @@ from traceattn.formats.trial import Orders
 
 LENGTH, WIDTH = 8, 16
 CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
+MOMENTUM = functools.partial(torch.optim.SGD, momentum=0.9)
 
 
 class Net(nn.Module):
@@ -66,6 +69,50 @@ class Examples(Dataset):
 
     def __getitem__(self, index):
         return example()[0] + index, index % 4
+
+
+class Crops(Examples):
+    """Each worker gets a copy of the generator."""
+
+    def __init__(self, seed):
+        self.generator = np.random.default_rng(seed)
+
+    def __len__(self):
+        return 1000
+
+    def __getitem__(self, index):
+        return torch.tensor(self.generator.normal(size=(3, 2, 4)), dtype=torch.float32), 0
+
+
+class Stages(Examples):
+    """The loop moves it on between epochs."""
+
+    stage = 0
+
+    def __getitem__(self, index):
+        return example()[0] * (1 + self.stage), index % 4
+
+
+def in_stages():
+    data = Stages()
+    loader = DataLoader(data, 2)
+    for data.stage in itertools.count():
+        yield from loader
+
+
+class Resuming(IterableDataset):
+    """Each epoch goes on where the last one ended, which a worker forgets."""
+
+    def __init__(self):
+        self.generator = torch.Generator().manual_seed(0)
+
+    def __iter__(self):
+        return ((torch.randn(3, 2, 4, generator=self.generator), index % 4) for index in range(32))
+
+
+class Shuffled(IterableDataset):
+    def __iter__(self):
+        return iter([example() for _ in range(32)])
 
 
 class Stream(IterableDataset):
@@ -112,6 +159,32 @@ def with_autocast_switched_off():
         loss.backward()
         assert not torch.is_autocast_enabled("cpu")
         optimizer.step()
+        yield
+
+
+def with_late_padding(compiled=False):
+    """The first padded batch falls in a timed step."""
+    model = Net(CAUSAL)
+    steps = train(torch.compile(model) if compiled else model)
+    for step in itertools.count(1):
+        model.masks = [CAUSAL & (torch.arange(LENGTH) != 3) if step == 8 else CAUSAL]
+        yield next(steps)
+
+
+def packed_documents(**given):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, **sizes)).train()
+    model.gradient_checkpointing_enable()
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
+    while True:
+        tokens = torch.randint(50, (1, 32))
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(tokens, position_ids=torch.arange(8).repeat(1, 4), labels=tokens, **given).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
         yield
 
 
@@ -169,6 +242,18 @@ SCENES = {
     "rmsprop": lambda: train(Net(CAUSAL), torch.optim.RMSprop),
     "loader": lambda: train(Net(CAUSAL, dropout=0.5), loader=DataLoader(Examples(), 4, shuffle=True)),
     "stream": lambda: train(Net(CAUSAL), loader=forever(DataLoader(Stream(), 4))),
+    "own-generator": lambda: train(Net(CAUSAL), loader=DataLoader(Crops(0), 4)),
+    "unseeded-generator": lambda: train(Net(CAUSAL), loader=DataLoader(Crops(None), 4)),
+    "stages": lambda: train(Net(CAUSAL), loader=in_stages()),
+    "resuming": lambda: train(Net(CAUSAL), loader=epochs(DataLoader(Resuming(), 4))),
+    "shuffled-stream": lambda: train(Net(CAUSAL), loader=epochs(DataLoader(Shuffled(), 4))),
+    "late-padding": with_late_padding,
+    "compiled-late-padding": lambda: with_late_padding(compiled=True),
+    "packed": packed_documents,
+    "packed-with-cache": lambda: packed_documents(use_cache=True),
+    "scaled-momentum": lambda: train(Net(CAUSAL), MOMENTUM, scaler=torch.amp.GradScaler("cpu")),
+    "momentum": lambda: train(Net(CAUSAL), MOMENTUM),
+    "sequential": lambda: train(nn.Sequential(nn.Flatten(), nn.Linear(24, 4), nn.Tanh())),
     "compiled": lambda: train(torch.compile(Net(CAUSAL))),
     "evaluation": with_evaluation_and_copies,
     "autocast-off": with_autocast_switched_off,
@@ -181,10 +266,17 @@ def forever(loader):
     yield from loader
 
 
+def epochs(loader):
+    """With noise that the loop draws itself."""
+    while True:
+        for images, labels in loader:
+            yield images + np.random.randn(), labels
+
+
 def record(folder, scene, name):
-    fixes = () if name in ("baseline", "rerun") else tuple(name.split("+"))
+    fixes = () if name in ("baseline", "rerun", "masks") else tuple(name.split("+"))
     folder.mkdir(parents=True)
-    orders = Orders(fixes=fixes, redraw=name == "rerun", pulse_folder=str(folder.parent))
+    orders = Orders(fixes=fixes, redraw=name == "rerun", read_masks=name == "masks", pulse_folder=str(folder.parent))
     companion = Companion(msgspec.json.encode(orders).decode())
     with Recorder(folder, Options(timed=2, warmup=1, active=1)) as recorder:
         for _ in SCENES[scene]():
@@ -198,6 +290,8 @@ def record(folder, scene, name):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.compile = functools.partial(torch.compile, backend="aot_eager")  # Inductor takes a minute on a CPU.
+    if importlib.util.find_spec("transformers"):
+        importlib.import_module("transformers.models.llama.modeling_llama")
     gc.freeze()  # The recorder collects garbage, which would copy all of torch into each child.
     for run in sys.argv[2:]:
         scene, name = run.split(":")

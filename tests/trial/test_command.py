@@ -114,7 +114,8 @@ def test_each_fix_gets_its_own_outcome_and_the_winners_are_combined(tried):
     assert rows["no-data-wait"]["predicted_ms"] < result["baseline"]["step_ms"]
     assert together["loss_drift"] == result["rerun"]["loss_drift"] == 0
     assert together["peak_memory_mb"] > 0
-    assert result["verdict"].endswith("measured; losses agree; add these 2 lines.")
+    assert "measured; losses agree, but the batches were not compared across an epoch's border" in result["verdict"]
+    assert result["verdict"].endswith("add these 2 lines.")
 
     assert result["starts"] == 8
     assert progress.index("at most 10 times") < progress.index("start 1: baseline")
@@ -140,6 +141,52 @@ def test_ctrl_c_keeps_the_finished_rows_and_leaves_no_process(tmp_path):
     assert [(row["fix"], row["status"]) for row in result["trials"]] == [("no-data-wait", "faster")]
     assert [row["fix"] for row in result["untried"]] == ["channels-last", "bf16"]
     assert not still_running(tmp_path)
+
+
+PADDED_LATE = """
+import torch
+model = torch.nn.Linear(4, 4)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+for step in range(1, 31):
+    mask = torch.ones(6, 6, dtype=torch.bool).tril()
+    mask[1:, 0] = step != 27  # after the baseline's last step
+    x = model(torch.randn(2, 1, 6, 4))
+    torch.nn.functional.scaled_dot_product_attention(x, x, x, mask).square().mean().backward()
+    optimizer.step()
+"""
+
+
+def test_one_late_mask_with_padding_rules_out_is_causal(command, tmp_path):
+    (tmp_path / "train.py").write_text(PADDED_LATE)
+    result = json.loads(command("try", "--fix", "is-causal", *SHORT, "--format", "json", "train.py").stdout)
+    (row,) = result["trials"]
+    assert (result["best"], result["starts"], row["status"]) == (None, 3, "not-applicable")
+    assert "in 1 of 30" in row["reason"] and "first in step 27" in row["reason"]
+
+
+def test_force_removes_the_earlier_runs_and_nothing_else(command, tmp_path):
+    ours = ["baseline/rank0.json.gz", "rerun/output.log", "bf16+compile/output.log", "bf16+compile/rank1.json.gz"]
+    ours += ["tf32/output.log", "tf32/rank0.cycle2.json.gz"]
+    theirs = ["tf32/notes.txt", "mine/output.log", "mine/rank0.json.gz", "sdpa/rank0.json.gz", "output.log"]
+    for name in [*ours, *theirs, "baseline/output.log"]:
+        (tmp_path / "trials" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "trials" / name).write_text("earlier")
+    (tmp_path / "train.py").write_text("raise SystemExit(7)")
+    command("try", "--force", "train.py", status=7)
+    left = {str(path.relative_to(tmp_path / "trials")) for path in (tmp_path / "trials").rglob("*")}
+    assert left == {*theirs, "tf32", "mine", "sdpa", "baseline", "baseline/output.log"}
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
+def test_a_signal_in_the_baseline_gives_its_own_exit_status(tmp_path, stop, status):
+    (tmp_path / "train.py").write_text("import time; print('running', flush=True); time.sleep(600)")
+    log = tmp_path / "trials/baseline/output.log"
+    with subprocess.Popen([PROGRAM, "try", "train.py"], cwd=tmp_path) as running:
+        while not (log.exists() and "running" in log.read_text()):
+            assert running.poll() is None
+            time.sleep(0.05)
+        running.send_signal(stop)
+    assert running.returncode == status
 
 
 def test_the_scripts_own_error_comes_through(command, tmp_path):

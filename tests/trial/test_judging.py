@@ -1,65 +1,30 @@
-"""The rules for losses, plans and verdicts, on figures that can be checked on paper, and on real GPU traces."""
+"""The rules for plans and verdicts, on figures that can be checked on paper, and on real GPU traces."""
 
 import dataclasses
 import json
 
 import msgspec
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from traceattn.api.report import study_of
 from traceattn.api.result import summary_of
 from traceattn.api.trial import Trial
 from traceattn.explain.fixes import FIXES
-from traceattn.explain.trial.drift import judge_drift
 from traceattn.explain.trial.effects import EFFECTS, why_ruled_out
 from traceattn.explain.trial.judging import Run, judge, unmeasured_row
 from traceattn.explain.trial.planning import Candidate, Planner, parse_fixes
 from traceattn.explain.trial.signs import read_signs
 from traceattn.explain.trial.summarising import summarise_trials
-from traceattn.formats.trial import Observed
-from traceattn.results.trial import TrialRow
+from traceattn.formats.trial import Applied, Epoch, Fingerprint, Observed
+from traceattn.results.trial import TrialRow, TrialSummary
 
 
 def losses(*values):
     return Observed(losses=values)
 
 
-FLAT = losses(10.0, 10.0, 10.0)
+USUAL = losses(10.0, 9.0, 8.0)
 BASE, NEW = "vit_b512_flash", "vit_b512_cudnn"
-
-
-@pytest.mark.parametrize(
-    ("rerun", "new", "precision", "check", "share", "tolerance"),
-    [
-        (FLAT, losses(10.1, 10.0, 10.0), "bf16", "agree", 0.01, 0.02),
-        (FLAT, losses(10.1, 10.0, 10.0), "fp32", "differ", 0.01, 0.001),
-        (FLAT, losses(10.0, 10.0, None), "bf16", "differ", None, 0.02),
-        (None, losses(10.0, 10.04), "tf32", "agree", 0.004, 0.005),
-        # Dropout alone moves the rerun by 1%, so other dropout may move a fix by 4%.
-        (losses(10.1, 10.0, 9.9), losses(9.8, 10.0, 10.0), "fp32", "agree", 0.02, 0.041),
-        # But this fix began with the baseline's very loss, so it had the same dropout.
-        (losses(10.1, 10.0, 9.9), losses(10.0, 10.0, 9.8), "fp32", "differ", 0.02, 0.001),
-        # A script that does not repeat itself could hide anything.
-        (losses(8.0, 10.0, 10.0), losses(7.0, 10.0, 10.0), "fp32", "unknown", 0.3, 0.801),
-        (FLAT, Observed(), "fp32", "unknown", None, None),
-    ],
-)
-def test_drift_is_held_to_the_precision_and_the_rerun(rerun, new, precision, check, share, tolerance):
-    drift = judge_drift(FLAT, rerun, new, {precision})
-    assert (drift.check, drift.share, drift.tolerance) == (check, pytest.approx(share), pytest.approx(tolerance))
-
-
-def test_runs_may_part_as_they_learn_but_one_that_learns_nothing_differs():
-    base = losses(10.0, 7.0, 5.0)
-    assert judge_drift(base, base, losses(10.0, 7.1, 5.5), {"bf16"}).check == "agree"
-    assert judge_drift(base, base, losses(10.0, 10.0, 10.0), {"bf16"}).check == "differ"
-
-
-@given(st.lists(st.floats(-1e6, 1e6) | st.none(), max_size=8))
-def test_equal_losses_never_differ(values):
-    assert judge_drift(losses(*values), losses(*values), losses(*values), ()).check != "differ"
 
 
 def test_commas_part_trials_and_plus_signs_join_fixes():
@@ -75,7 +40,7 @@ def test_every_fix_that_needs_no_edit_can_be_applied_and_checked():
 
 @pytest.fixture(scope="module")
 def gpu_run(loaded):
-    def read(name, observed=FLAT):
+    def read(name, observed=USUAL):
         report = loaded(name)
         return Run(summary_of(report), read_signs(study_of(report), summary_of(report)), observed, f"trials/{name}")
 
@@ -117,6 +82,44 @@ def test_masks_that_hide_padding_after_the_first_steps_rule_out_is_causal(gpu_ru
     assert "not all causal" in candidate.obstacle
 
 
+@pytest.mark.parametrize("fixes", [("fused-optimizer",), ("compile", "fused-optimizer")])
+def test_momentum_under_a_scaler_rules_out_the_fused_optimizer(gpu_run, loaded, fixes):
+    base = gpu_run(BASE)
+    signs = dataclasses.replace(base.signs, has_scaled_momentum=True)
+    (candidate,) = Planner(base.summary, signs, loaded(BASE).what_if).candidates([fixes])
+    assert "GradScaler" in candidate.obstacle
+
+
+def test_other_batches_on_any_rank_never_win_even_if_the_losses_agree(gpu_run):
+    def run(name, *checksums):
+        first, second = (
+            Observed(
+                losses=USUAL.losses,
+                epochs=(Epoch("Texts", 0, 2, (Fingerprint(0, ()), Fingerprint(checksum, ()))),),
+                applied={"no-data-wait": Applied("DataLoader(..., num_workers=4)")},
+            )
+            for checksum in checksums
+        )
+        signs = dataclasses.replace(gpu_run(name).signs, uses_loader_workers=name == NEW)
+        return dataclasses.replace(gpu_run(name, first), signs=signs, other_ranks=(second,))
+
+    base = run(BASE, 1, 2)
+    row = judge(alone("no-data-wait"), base, base, run(NEW, 1, 3))
+    assert (row.status, row.loss_check, row.batch_check) == ("changes-loss", "agree", "differ")
+    row = judge(alone("no-data-wait"), base, base, run(NEW, 1, 2))
+    verdict = summarise_trials("train.py", base, base, None, [row], [], None, 3).verdict
+    assert row.status == "faster" and "not compared across an epoch's border" in verdict
+
+
+def test_a_trial_that_the_first_release_saved_keeps_every_key(root):
+    stored = json.loads((root / "tests/formats/trial_v1_sgd.json").read_text())
+    result = Trial(msgspec.convert(stored, TrialSummary))
+    saved_again = json.loads(result.render("json"))
+    for row in saved_again["trials"]:
+        assert row.pop("batch_check") is None
+    assert saved_again == stored
+
+
 def test_a_backend_counts_only_if_its_kernels_ran(gpu_run):
     base, new = gpu_run(BASE), gpu_run(NEW)
     assert judge(alone("cudnn"), base, base, new).status == "faster"
@@ -145,7 +148,7 @@ def test_on_a_cpu_a_baseline_that_waited_for_a_core_makes_no_fix_faster(gpu_run,
     monkeypatch.setattr("traceattn.explain.trial.judging.CPU_NOISE", 0.0)  # The samples differ by little.
 
     def on_cpu(name, share):
-        run = gpu_run(name, msgspec.structs.replace(FLAT, queued_share=share))
+        run = gpu_run(name, msgspec.structs.replace(USUAL, queued_share=share))
         return dataclasses.replace(run, signs=dataclasses.replace(run.signs, on_gpu=False))
 
     base, new = on_cpu(BASE, queued_share), on_cpu(NEW, 0.0)
@@ -162,8 +165,8 @@ def test_a_gain_that_the_rerun_also_shows_is_noise(gpu_run):
 
 @pytest.fixture(scope="module")
 def result(gpu_run):
-    base = gpu_run(BASE, msgspec.structs.replace(FLAT, first_steps=5, first_steps_s=1.0))
-    new = gpu_run(NEW, msgspec.structs.replace(FLAT, first_steps=5, first_steps_s=31.0))
+    base = gpu_run(BASE, msgspec.structs.replace(USUAL, first_steps=5, first_steps_s=1.0))
+    new = gpu_run(NEW, msgspec.structs.replace(USUAL, first_steps=5, first_steps_s=31.0))
     rows = [
         judge(alone("cudnn", 20.0), base, base, new),
         unmeasured_row(alone("bf16"), "failed", "the script crashed: <script>\x1b[31m"),

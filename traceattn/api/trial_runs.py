@@ -14,6 +14,7 @@ from traceattn.capture.script.plan import Plan
 from traceattn.capture.trying.running import Start, remove_earlier_runs, start_script
 from traceattn.errors import TraceError
 from traceattn.explain.fixes import FIXES
+from traceattn.explain.trial.inputs import Check, judge_masks
 from traceattn.explain.trial.judging import Run, judge, unmeasured_row
 from traceattn.explain.trial.planning import MOST_ADVISED, Candidate, Fixes, Planner
 from traceattn.explain.trial.signs import read_signs
@@ -25,6 +26,8 @@ from traceattn.results.wording import counted, ms
 HANG_FACTOR = 3
 LEAST_HANG_S = 60.0
 COMPILE_ALLOWANCE_S = 600.0  # Models of a few layers took up to 140 s to compile.
+# The masks are read for this many times the baseline's steps, since a run with a fix may take more to settle.
+MASK_STEPS_FACTOR = 2
 
 
 class ScriptError(TraceError):
@@ -70,12 +73,15 @@ class Trials:
         self._rerun: Run | None = None
         self._rerun_failure: str | None = None
         self._rows: list[TrialRow] = []
+        self._masks: Check | None = None
 
     def run(self, script: str, chosen: Sequence[Fixes] | None) -> TrialSummary:
         most = 2 + (MOST_ADVISED + 1 if chosen is None else len(chosen) + (len(chosen) > 1))
+        most += chosen is None or any("is-causal" in fixes for fixes in chosen)
         self._say(
-            "The script will be started twice as it is, once for each fix, and once for the winners together: "
-            f"at most {most} times (unless it runs out of steps), and for at most {counted(self._minutes, 'minute')}."
+            "The script will be started twice as it is, once for each fix (twice for is-causal), and once for the "
+            f"winners together: at most {most} times (unless it runs out of steps), and for at most "
+            f"{counted(self._minutes, 'minute')}."
         )
         if self._plan.options.overwrite:
             remove_earlier_runs(self._folder, _is_run_name)
@@ -118,7 +124,8 @@ class Trials:
         return base, report
 
     def _announce(self, base: Run, waiting: Sequence[Candidate]) -> None:
-        starts = f"{len(waiting) + 1} more times" + (", and once more if several win" if len(waiting) > 1 else "")
+        count = 1 + len(waiting) + any("is-causal" in one.fixes for one in waiting)
+        starts = f"up to {count} more times" + (", and once more if several win" if len(waiting) > 1 else "")
         names = ", ".join(one.name for one in waiting)
         self._say(f"baseline: {ms(base.step_ms)} a step. To try {names}, the script will be started {starts}.")
 
@@ -144,27 +151,43 @@ class Trials:
             self._try(base, together)
 
     def _try(self, base: Run, candidate: Candidate) -> None:
-        start = self._start(candidate.name, candidate.fixes, self._hang_after_s(candidate.fixes))
-        if not start.is_recorded:
-            row = unmeasured_row(candidate, "failed", f"{start.failure()} (see {start.log})")
-        else:
-            try:
-                row = judge(candidate, base, self._rerun, _read(start)[0])
-            except TraceError as error:
-                row = unmeasured_row(candidate, "failed", f"its trace cannot be used: {error}")
+        row = self._measure(base, candidate)
         self._rows.append(row)
         self._say(f"{row.fix}: {row.status}, " + (f"{ms(row.step_ms)} a step" if row.step_ms else f"as {row.reason}"))
 
-    def _start(self, name: str, fixes: Fixes, hang_after_s: float | None) -> Start:
+    def _measure(self, base: Run, candidate: Candidate) -> TrialRow:
+        masks = self._read_masks(base) if "is-causal" in candidate.fixes else None
+        if masks and masks.check != "agree":
+            return unmeasured_row(candidate, "not-applicable" if masks.check == "differ" else "failed", masks.note)
+        start = self._start(candidate.name, candidate.fixes, self._hang_after_s(candidate.fixes))
+        if not start.is_recorded:
+            return unmeasured_row(candidate, "failed", f"{start.failure()} (see {start.log})")
+        try:
+            return judge(candidate, base, self._rerun, _read(start)[0], masks)
+        except TraceError as error:
+            return unmeasured_row(candidate, "failed", f"its trace cannot be used: {error}")
+
+    def _read_masks(self, base: Run) -> Check:
+        """Runs the script as it is, once, and times nothing."""
+        if self._masks is None:
+            skip = MASK_STEPS_FACTOR * base.observed.steps
+            options = replace(self._plan.options, skip=skip, timed=0, wait=0, warmup=0, active=1, repeat=1)
+            start = self._start("masks", (), self._hang_after_s(()), replace(self._plan, options=options))
+            failure = Check("unknown", f"its masks could not be read, as {start.failure()} (see {start.log})")
+            self._masks = judge_masks(start.ranks) if start.ended_well else failure
+        return self._masks
+
+    def _start(self, name: str, fixes: Fixes, hang_after_s: float | None, plan: Plan | None = None) -> Start:
         self._say(f"start {self._starts + 1}: {name}")
         start = start_script(
             self._command,
-            replace(self._plan, folder=self._folder / name),
+            replace(plan or self._plan, folder=self._folder / name),
             fixes,
             timeout_s=self._deadline_s - time.monotonic(),
             hang_after_s=hang_after_s,
             start_up_s=self._took_s.get("baseline", math.inf),
             redraw=name == "rerun",
+            read_masks=name == "masks",
             progress=self._say,
         )
         self._starts += 1 + start.was_restarted
@@ -192,5 +215,9 @@ def _read(start: Start) -> tuple[Run, Report]:
     folder = start.log.parent
     report = load(start.outcome.paths[0] if len(start.outcome.paths) == 1 else folder)
     return Run(
-        summary_of(report), read_signs(study_of(report), summary_of(report)), start.observed, str(folder)
+        summary_of(report),
+        read_signs(study_of(report), summary_of(report)),
+        start.ranks[0],
+        str(folder),
+        start.ranks[1:],
     ), report

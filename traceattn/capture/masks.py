@@ -6,6 +6,11 @@ import torch
 HIDING_BIAS = -9984.0
 
 
+def is_plain_mask(mask: object) -> bool:
+    """`causal_lower_right` and its like are tensors only in name."""
+    return isinstance(mask, torch.Tensor) and not hasattr(mask, "variant")
+
+
 def is_causal_mask(mask: torch.Tensor, q_len: int, kv_len: int) -> bool:
     """Whether `is_causal=True` in the mask's place gives the same result."""
     return mask_kind(mask, q_len, kv_len) == "causal"

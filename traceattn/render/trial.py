@@ -1,8 +1,8 @@
 """The layout of a trial."""
 
 from traceattn.render.document import Cell, Document, Section, Table, number_cell, sections
-from traceattn.results.trial import BaselineRun, TrialRow, TrialSummary
-from traceattn.results.wording import counted, figure, ms, percent, times
+from traceattn.results.trial import BaselineRun, TrialRow, TrialSummary, small_percent
+from traceattn.results.wording import counted, figure, ms, times
 
 _HEADERS = ("fix", "result", "predicted", "measured", "noise", "speed-up", "peak memory", "one-off", "loss drift")
 _BLANK = Cell("")
@@ -29,7 +29,7 @@ def baseline_runs(result: TrialSummary) -> list[tuple[str, BaselineRun]]:
 
 
 def _baseline_cells(name: str, run: BaselineRun) -> list[Cell | str]:
-    drift = _BLANK if run.loss_drift is None else number_cell(run.loss_drift, _drift)
+    drift = _BLANK if run.loss_drift is None else number_cell(run.loss_drift, small_percent)
     return [name, "", _BLANK, *_step(run), _BLANK, number_cell(run.peak_memory_mb, _megabytes), _BLANK, drift]
 
 
@@ -47,7 +47,7 @@ def _cells(row: TrialRow, is_best: bool) -> list[Cell | str]:
         number_cell(row.speedup, times),
         number_cell(row.peak_memory_mb, _megabytes),
         number_cell(row.one_off_s, lambda seconds: f"{seconds:,.0f} s"),
-        number_cell(row.loss_drift, _drift),
+        number_cell(row.loss_drift, small_percent),
     ]
 
 
@@ -59,17 +59,15 @@ def _megabytes(size_mb: float) -> str:
     return f"{figure(size_mb)} MB"
 
 
-def _drift(share: float) -> str:
-    return percent(share) if share >= 0.01 or not share else f"{share:.2%}" if share >= 0.0001 else "<0.01%"
-
-
 def _losses(result: TrialSummary) -> Table:
     def listed(losses: tuple[float | None, ...]) -> str:
         return ", ".join("not finite" if loss is None else f"{loss:.5g}" for loss in losses[:5])
 
     rows: list[list[Cell | str]] = [[name, listed(run.losses), _BLANK] for name, run in baseline_runs(result)]
     rows += [
-        [row.fix, listed(row.losses), number_cell(row.loss_tolerance, _drift)] for row in result.trials if row.losses
+        [row.fix, listed(row.losses), number_cell(row.loss_tolerance, small_percent)]
+        for row in result.trials
+        if row.losses
     ]
     return Table(["run", "first losses", "drift allowed"], rows if result.baseline.losses else [])
 

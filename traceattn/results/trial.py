@@ -6,12 +6,20 @@ from msgspec import Struct
 
 from traceattn.results.advice import Finding
 from traceattn.results.report import SCHEMA
+from traceattn.results.wording import percent
 
 TrialStatus = Literal["faster", "same", "slower", "changes-loss", "not-applicable", "failed"]
 LossCheck = Literal["agree", "differ", "unknown"]
 StopCause = Literal["interrupted", "terminated", "out-of-time"]
 
 JOINER = "+"  # between the names of fixes that are tried together
+
+
+def small_percent(share: float) -> str:
+    """A drift of the losses, which matters far below 1%."""
+    if share >= 0.01 or not share:
+        return percent(share)
+    return f"{share:.2%}" if share >= 1e-4 else f"{share:.3%}" if share >= 1e-5 else "<0.001%"
 
 
 class BaselineRun(Struct, frozen=True, kw_only=True):
@@ -37,13 +45,16 @@ class TrialRow(Struct, frozen=True, kw_only=True):
     peak_memory_mb: float | None = None
     one_off_s: float | None = None  # how much longer its first steps took to settle than the baseline's
     loss_check: LossCheck | None = None
-    loss_drift: float | None = None  # the largest difference from the baseline's first losses, as a share of them
+    loss_drift: float | None = None  # the largest difference from the baseline's losses, as a share of them
     loss_tolerance: float | None = None
     reason: str | None = None
     needs_edit: bool = False  # `try` cannot apply it to this script, but `lines` may still help
     lines: tuple[str, ...] = ()
     losses: tuple[float | None, ...] = ()
     trace: str | None = None
+    batch_check: LossCheck | None = (
+        None  # for a fix to the loader; `agree` only if it was seen across an epoch's border
+    )
 
 
 class Untried(Struct, frozen=True, kw_only=True):

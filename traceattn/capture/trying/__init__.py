@@ -1,4 +1,4 @@
-"""Applies fixes inside an unedited script, and watches its first losses.
+"""Applies fixes inside an unedited script, and watches its losses, batches and masks.
 
 Importing the package itself, `pulse` or `running` does not load torch.
 """

@@ -1,4 +1,8 @@
-"""What `try` runs inside each process of the script, from the moment that torch is imported."""
+"""What `try` runs inside each process of the script, from the moment that torch is imported.
+
+The observers of losses, batches and masks know nothing of the fixes. They see what the script does, however it came
+to do that.
+"""
 
 import functools
 import time
@@ -9,9 +13,11 @@ import msgspec
 import torch
 
 from traceattn.capture.options import Phase
+from traceattn.capture.trying.batches import Batches
 from traceattn.capture.trying.crowding import Crowding
 from traceattn.capture.trying.fixes import APPLICATIONS
 from traceattn.capture.trying.losses import Losses
+from traceattn.capture.trying.mask_watch import MaskWatch
 from traceattn.capture.trying.models import Call, Models
 from traceattn.capture.trying.pulse import Pulse
 from traceattn.capture.trying.seeding import Seeding
@@ -24,8 +30,11 @@ class Companion:
     def __init__(self, orders_json: str) -> None:
         self._orders = orders = msgspec.json.decode(orders_json, type=Orders)
         self._fixes = {name: apply() for name, apply in APPLICATIONS.items() if name in orders.fixes}
-        self._seeding = Seeding(orders.redraw)
+        self._seeding = Seeding()
         self._losses = Losses(self._before_backward)
+        self._batches = Batches()
+        self._masks = MaskWatch() if orders.read_masks else None
+        self._steps = 0
         self._models = Models(self._adopt)
         self._crowding = Crowding()
         self._pulse: Pulse | None = None
@@ -39,6 +48,10 @@ class Companion:
         self._pulse = self._pulse or Pulse(Path(self._orders.pulse_folder))
         self._pulse.beat()
         self._crowding.on_step(phase)
+        self._steps += 1
+        self._batches.on_step()
+        if self._masks:
+            self._masks.on_step()
         if self._watching:
             self._watched_steps += 1
             self._watched_until_s = time.monotonic()
@@ -59,6 +72,10 @@ class Companion:
         observed = Observed(
             losses=self._losses.losses(),
             outputs=self._losses.outputs(),
+            model_draws=self._seeding.model_draws,
+            epochs=self._batches.epochs(),
+            masks=self._masks.calls() if self._masks else (),
+            steps=self._steps,
             first_steps=self._watched_steps,
             first_steps_s=None if began_s is None or ended_s is None else ended_s - began_s,
             applied=applied,
@@ -72,7 +89,7 @@ class Companion:
         self._watch(True)
 
     def _watch(self, on: bool) -> None:
-        self._watching = self._seeding.active = self._losses.active = on
+        self._watching = on
         self._models.search(on)
         for fix in self._fixes.values():
             fix.may_wait = on
@@ -102,10 +119,13 @@ class Companion:
             call = fix.adopt(model, call)
 
         def watched(*args: Any, **kwargs: Any) -> Any:
-            if not self._watching:
+            if self._masks:
+                self._masks.on_model_call(model)
+            if not self._watching and not self._trains:  # Only its first output counts.
                 return call(*args, **kwargs)
             self._first_call_s = self._first_call_s or time.monotonic()
-            with self._seeding.model_call():
+            redraw = self._orders.redraw and (self._losses.seen or not self._trains)
+            with self._seeding.model_call(redraw=redraw, may_wait=self._watching):
                 output = call(*args, **kwargs)
             if not self._trains and not self._watched_steps:
                 self._losses.keep_output(output)

@@ -1,4 +1,4 @@
-"""Keeps the first losses of a script. They stay on the device until the recording is over, so no step waits."""
+"""Keeps every loss of a script. They stay on the device until the recording is over, so no step waits."""
 
 import functools
 import math
@@ -10,7 +10,6 @@ from torch.utils._pytree import tree_leaves
 
 from traceattn.capture.device import is_capturing
 
-MOST_LOSSES = 256  # gradient accumulation makes many in each step
 OUTPUT_SAMPLE = 256
 
 
@@ -18,7 +17,6 @@ class Losses:
     """A loss is whatever `backward` is called on, before a GradScaler has scaled it."""
 
     def __init__(self, before_backward: Callable[[], None]) -> None:
-        self.active = True
         self._before_backward = before_backward
         self._losses: list[torch.Tensor] = []
         self._output: torch.Tensor | None = None
@@ -35,8 +33,7 @@ class Losses:
         """For a script that has no loss."""
         tensors = [leaf for leaf in tree_leaves(output) if _holds_floats(leaf)]
         if tensors:
-            values = tensors[0].detach().reshape(-1)
-            self._output = values[:: max(1, len(values) // OUTPUT_SAMPLE)].clone()
+            self._output = _sample(tensors[0]).clone()
 
     def losses(self) -> tuple[float | None, ...]:
         return _read(self._losses)
@@ -48,8 +45,7 @@ class Losses:
         @torch._disable_dynamo
         def notice(tensors: Any) -> None:
             self._before_backward()
-            if self.active and len(self._losses) < MOST_LOSSES:
-                self._keep(next(iter(tree_leaves(tensors)), None))
+            self._keep(next(iter(tree_leaves(tensors)), None))
 
         @functools.wraps(backward)
         def watched(tensors: Any, *args: Any, **kwargs: Any) -> None:
@@ -68,7 +64,7 @@ class Losses:
         @functools.wraps(scale)
         def watched(scaler: Any, outputs: Any) -> Any:
             scaled = scale(scaler, outputs)
-            if self.active and _holds_floats(outputs):
+            if _holds_floats(outputs):
                 self._scaled = id(scaled), outputs.detach()
             return scaled
 
@@ -80,7 +76,17 @@ class Losses:
         self._scaled = None
         if _holds_floats(loss) and not is_capturing():
             # `output.backward(gradient)` has no single loss, so the output's size stands in.
-            self._losses.append(loss.detach().clone() if loss.numel() == 1 else loss.detach().abs().mean())
+            self._losses.append(loss.detach().clone() if loss.numel() == 1 else _sample(loss).abs().mean())
+
+
+def _sample(tensor: torch.Tensor) -> torch.Tensor:
+    values = _local(tensor.detach()).reshape(-1)
+    return values[:: max(1, len(values) // OUTPUT_SAMPLE)]
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    """A DTensor's local part is enough, and reading it needs no other rank."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
 def _holds_floats(value: object) -> bool:
@@ -89,9 +95,7 @@ def _holds_floats(value: object) -> bool:
 
 def _read(tensors: Sequence[torch.Tensor]) -> tuple[float | None, ...]:
     try:
-        # A DTensor's local part is enough, and reading it needs no other rank.
-        parts = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors]
-        values = [value for part in parts for value in part.reshape(-1).tolist()]
+        values = [value for tensor in tensors for value in _local(tensor).reshape(-1).tolist()]
     except RuntimeError:  # After a CUDA error nothing can be read from the device.
         return ()
     return tuple(value if math.isfinite(value) else None for value in values)

@@ -32,18 +32,22 @@ _LAUNCHER_ERROR = re.compile(r"[\w.]*(ChildFailedError|CalledProcessError|Proces
 @dataclass(frozen=True)
 class Start:
     outcome: Outcome
-    observed: Observed  # by the first rank
+    ranks: tuple[Observed, ...]  # what each has observed
     hung_after_s: float | None  # set if it was stopped for taking no step in so long
     was_restarted: bool
     log: Path
 
     @property
     def is_recorded(self) -> bool:
+        return bool(self.outcome.paths) and self.ended_well
+
+    @property
+    def ended_well(self) -> bool:
         """A script may well fail in its clean-up once we have ended it. That spoils no recording."""
         outcome = self.outcome
         ranks = [status for status in outcome.statuses if status.recording]
         ended_by_us = bool(ranks) and all(status.ended_script for status in ranks)
-        return bool(outcome.paths) and (ended_by_us or not (outcome.exit_code or outcome.stopped))
+        return ended_by_us or not (outcome.exit_code or outcome.stopped)
 
     def output(self) -> str:
         """The end of what the script printed."""
@@ -101,6 +105,7 @@ def start_script(
     hang_after_s: float | None = None,
     start_up_s: float = 0.0,
     redraw: bool = False,
+    read_masks: bool = False,
     progress: Progress | None = None,
 ) -> Start:
     """Record into `plan.folder`.
@@ -119,21 +124,25 @@ def start_script(
             hung = hung or (hang_after_s is not None and watch.silence_s() > hang_after_s)
             return hung
 
-        orders = Orders(fixes=tuple(fixes), redraw=redraw, pulse_folder=str(pulses))
+        orders = Orders(fixes=tuple(fixes), redraw=redraw, read_masks=read_masks, pulse_folder=str(pulses))
         outcome = run_recorded(
             command,
             replace(plan, quiet=True, companion=_COMPANION, companion_spec=msgspec.json.encode(orders).decode()),
             timeout_s=timeout_s,
             give_up=has_hung,
+            may_restart=not read_masks,  # The masks are wanted, and no trace.
             # The order of a set of strings can decide a script's vocabulary, or its classes.
             environment={"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")},
             own_folders=[pulses],
             log=log,
             progress=progress,
         )
-    results = [status.companion_result for status in outcome.statuses if status.paths and status.companion_result]
-    observed = msgspec.json.decode(results[0], type=Observed) if results else Observed()
+    ranks = [
+        msgspec.json.decode(status.companion_result, type=Observed)
+        for status in outcome.statuses
+        if status.recording and status.companion_result
+    ]
     was_restarted = (
         outcome.plan.script_steps != plan.script_steps or outcome.plan.optimizer_wait_s != plan.optimizer_wait_s
     )
-    return Start(outcome, observed, hang_after_s if hung else None, was_restarted, log)
+    return Start(outcome, tuple(ranks) or (Observed(),), hang_after_s if hung else None, was_restarted, log)

@@ -65,6 +65,7 @@ def _compile(draft: Draft) -> Outcome:
         f"{counted(fusable.sum() / work.steps, 'launch', 'launches')} per step, led by {_leaders(work, fusable)}"
         f"{_classes(work, fusable)}. Each reads and writes memory, which fused kernels do once."
     )
+    evidence += " A model of torch's own class, such as nn.Sequential, needs torch.compile(model) instead."
     if gets_masks:
         evidence += " Compiled, transformers gives attention a mask, which slows it. The prediction allows for that."
     title = f"Compile the model, to fuse {ms(work.ms(fusable))} of memory-bound ops"

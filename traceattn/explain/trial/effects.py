@@ -1,13 +1,15 @@
 """For each fix that `try` can apply: what rules it out in the baseline, and how a trace shows that it took effect."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
 
+from traceattn.explain.fixes.optimizer import UNSAFE_UNDER_SCALER
+from traceattn.explain.trial.inputs import NOT_ALL_CAUSAL
 from traceattn.explain.trial.signs import Signs
 from traceattn.results.attention import Call
 
 _NO_GPU = "it needs a CUDA GPU"
-_NOT_ALL_CAUSAL = "the masks are not all causal: they also hide padding, add a bias or have another pattern"
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,10 @@ class Effect:
     shown: Callable[[Signs, Signs], bool]  # by the baseline and the trial
     needs_gpu: bool = False
     caveat: Callable[[Signs], str | None] = lambda new: None  # what to know of a measured row, from the trial
+    # Why it could corrupt this training, even in a run whose losses agree, and beside any other fix.
+    harm: Callable[[Signs], str | None] = lambda base: None
+    rounds: Literal["model", "weights", "nothing"] = "model"  # whose arithmetic it may change
+    changes_loading: bool = False
 
 
 def _calls(signs: Signs, which: Callable[[Call], object]) -> float:
@@ -31,10 +37,7 @@ def _fewer_calls(which: Callable[[Call], object], if_none: str) -> Effect:
 
 def _causal_masks() -> Effect:
     fewer_masks = _fewer_calls(lambda call: call.shape.masked, "no SDPA call is given a mask")
-    return Effect(
-        ruled_out=lambda base: _NOT_ALL_CAUSAL if base.has_only_other_masks else fewer_masks.ruled_out(base),
-        shown=fewer_masks.shown,
-    )
+    return replace(fewer_masks, harm=lambda base: NOT_ALL_CAUSAL if base.has_only_other_masks else None)
 
 
 def _backend(backend: str, name: str) -> Effect:
@@ -106,13 +109,22 @@ EFFECTS = {
         needs_gpu=True,
         caveat=lambda new: "the prediction is for the whole step in one CUDA graph, but this captures only the model",
     ),
-    "fused-optimizer": Effect(_nothing_to_fuse, lambda base, new: new.fused_updates > base.fused_updates),
+    "fused-optimizer": Effect(
+        _nothing_to_fuse,
+        lambda base, new: new.fused_updates > base.fused_updates,
+        harm=lambda base: UNSAFE_UNDER_SCALER if base.has_scaled_momentum else None,
+        rounds="weights",
+    ),
     "no-recompute": Effect(
-        _nothing_recomputed, lambda base, new: sum(new.products.values()) < sum(base.products.values())
+        _nothing_recomputed,
+        lambda base, new: sum(new.products.values()) < sum(base.products.values()),
+        rounds="nothing",
     ),
     "no-data-wait": Effect(
         lambda base: None if base.uses_loader else "the step reads no torch DataLoader",
         lambda base, new: new.uses_loader_workers,
+        rounds="nothing",
+        changes_loading=True,
     ),
 }
 

@@ -1,18 +1,20 @@
 """Turns the runs of a script into rows: did the fix take effect, do the losses agree, and is the step faster?"""
 
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from traceattn.explain.comparing.compare import compare_summaries
 from traceattn.explain.fixes import FIXES
 from traceattn.explain.trial.drift import Drift, drift_between, judge_drift
 from traceattn.explain.trial.effects import EFFECTS
+from traceattn.explain.trial.inputs import Check, judge_batches
 from traceattn.explain.trial.planning import Candidate
 from traceattn.explain.trial.signs import Signs
 from traceattn.formats.trial import Applied, Observed
 from traceattn.results.report import Summary
-from traceattn.results.trial import BaselineRun, TrialRow, TrialStatus
-from traceattn.results.wording import ms, percent
+from traceattn.results.trial import BaselineRun, TrialRow, TrialStatus, small_percent
+from traceattn.results.wording import ms
 
 # A GPU's kernels repeat to 1% between processes, but work on the CPU shares its cores and caches with all else.
 CPU_NOISE = 0.05
@@ -27,6 +29,11 @@ class Run:
     signs: Signs
     observed: Observed
     trace: str
+    other_ranks: tuple[Observed, ...] = ()  # what they observed; `observed` is the first rank's
+
+    @property
+    def ranks(self) -> tuple[Observed, ...]:
+        return (self.observed, *self.other_ranks)
 
     @property
     def step_ms(self) -> float:
@@ -76,7 +83,8 @@ def unmeasured_row(
     )
 
 
-def judge(candidate: Candidate, base: Run, rerun: Run | None, run: Run) -> TrialRow:
+def judge(candidate: Candidate, base: Run, rerun: Run | None, run: Run, masks: Check | None = None) -> TrialRow:
+    """Give the check of the `masks` for a fix that drops some."""
     applied = {fix: run.observed.applied.get(fix, Applied()) for fix in candidate.fixes}
     idle = [fix for fix in candidate.fixes if not _took_effect(fix, applied[fix], base.signs, run.signs)]
     obstacles = {fix: applied[fix].obstacle or "the trace shows no sign of it" for fix in idle}
@@ -90,19 +98,17 @@ def judge(candidate: Candidate, base: Run, rerun: Run | None, run: Run) -> Trial
     # A CUDA graph can hide a fix's effect, so there its line stays.
     needed = [fix for fix in candidate.fixes if fix not in idle or not run.signs.shows_ops]
 
-    precisions = {*base.signs.products, *run.signs.products, *candidate.fixes}
-    if base.signs.on_gpu and base.signs.channels_first_convolutions + base.signs.channels_last_convolutions:
-        precisions.add("tf32")  # cuDNN uses it for fp32 convolutions unless it is told not to.
-    drift = judge_drift(base.observed, rerun.observed if rerun else None, run.observed, precisions)
-    if drift.check == "differ":
-        notes.insert(0, _how_losses_differ(drift, base.observed))
+    drift = _drift(candidate.fixes, base, rerun, run)
+    batches = _batches(base, rerun, run) if any(EFFECTS[fix].changes_loading for fix in needed) else None
+    checks = (batches and batches.note, _why_losses_do_not_agree(drift, base.observed), masks and masks.note)
+    notes = [*filter(None, checks), *notes]
     speed = _speed(base, rerun or base, run)
     if speed != "same" and _is_due_to_crowding(speed, base, rerun or base, run):
         speed = "same"
         notes.append("the difference is time spent waiting for a free core, so stop other work on this machine")
     return TrialRow(
         fix=candidate.name,
-        status="changes-loss" if drift.check == "differ" else speed,
+        status="changes-loss" if drift.check == "differ" or (batches and batches.check == "differ") else speed,
         predicted_ms=candidate.predicted_ms,
         step_ms=run.step_ms,
         noise_ms=run.summary.step.noise_ms,
@@ -112,11 +118,41 @@ def judge(candidate: Candidate, base: Run, rerun: Run | None, run: Run) -> Trial
         loss_check=drift.check,
         loss_drift=drift.share,
         loss_tolerance=drift.tolerance,
+        batch_check=batches.check if batches else None,
         reason="; ".join(notes) or None,
         lines=tuple(line for fix in needed for line in _lines(fix, applied[fix])),
         losses=run.observed.losses,
         trace=run.trace,
     )
+
+
+def _drift(fixes: Sequence[str], base: Run, rerun: Run | None, run: Run) -> Drift:
+    rounds = {EFFECTS[fix].rounds for fix in fixes}
+    # The compiler fuses other ops once it has nothing to recompute.
+    changes_model = "model" in rounds or ("no-recompute" in fixes and base.signs.compiled_graphs > 0)
+    precisions: set[str | None] = set()
+    if changes_model:
+        precisions = {*base.signs.products, *run.signs.products, *fixes}
+        if base.signs.on_gpu and base.signs.channels_first_convolutions + base.signs.channels_last_convolutions:
+            precisions.add("tf32")  # cuDNN uses it for fp32 convolutions unless it is told not to.
+    elif "weights" in rounds:
+        precisions = {"fp32", *(base.signs.weight_dtypes or base.signs.products)}
+    return judge_drift(
+        base.observed,
+        rerun.observed if rerun else None,
+        run.observed,
+        precisions,
+        keeps_dropout=not changes_model,
+        on_gpu=base.signs.on_gpu,
+    )
+
+
+def _batches(base: Run, rerun: Run | None, run: Run) -> Check:
+    """The worst of the ranks."""
+    reruns = dict(enumerate(rerun.ranks)) if rerun else {}
+    pairs = enumerate(zip(base.ranks, run.ranks, strict=False))
+    checks = [judge_batches(old, reruns.get(rank), new) for rank, (old, new) in pairs]
+    return next((check for check in checks if check.check == "differ"), checks[0])
 
 
 def _doubt_about_steps(run: Run) -> str | None:
@@ -169,8 +205,17 @@ def _one_off_s(plain: Run, run: Run) -> float | None:
     return max(0.0, run.settling_s - plain.settling_s)
 
 
-def _how_losses_differ(drift: Drift, base: Observed) -> str:
-    what = "the first losses" if base.losses else "the model's outputs"
-    if drift.share is None or drift.tolerance is None:
-        return f"{what} are not finite, or not zero where the baseline's are"
-    return f"{what} differ by {percent(drift.share)}, where rounding and chance explain {percent(drift.tolerance)}"
+def _why_losses_do_not_agree(drift: Drift, base: Observed) -> str | None:
+    what = "the losses" if base.losses else "the model's outputs"
+    where = f", from loss {drift.at} on" if base.losses else ""
+    share, tolerance = small_percent(drift.share or 0), small_percent(drift.tolerance or 0)
+    return {
+        None: None,
+        "no-losses": "the run showed no loss or output to compare",
+        "not-finite": f"{what} are not finite, or not zero where the baseline's are{where}",
+        "baseline-not-finite": f"{what} are not all finite with no fix either",
+        "too-far": f"{what} differ by up to {share}, where rounding and chance explain {tolerance}{where}",
+        "gradual": f"{what} part by degrees, up to {share}{where}, as rounding can make them in a sensitive training",
+        "scatter": f"{what} differ by {share}, and two runs with no fix differ too much to judge that",
+        "flat": f"{what} vary too little from batch to batch to show a difference",
+    }[drift.cause]

@@ -103,8 +103,8 @@ class Planner:
     def _obstacle(self, fixes: Fixes) -> str | None:
         if edits := [fix for fix in fixes if fix not in EFFECTS]:
             return NEEDS_EDIT if len(fixes) == 1 else f"{edits[0]} needs an edit"
-        if "is-causal" in fixes and self._signs.has_only_other_masks:
-            return why_ruled_out("is-causal", self._signs)  # Beside another fix it would be just as wrong.
+        if harm := next(filter(None, (EFFECTS[fix].harm(self._signs) for fix in fixes)), None):
+            return harm
         # One fix can open the way for another, as bf16 does for cudnn.
         reasons = [why_ruled_out(fix, self._signs) for fix in fixes]
         return "; ".join(dict.fromkeys(map(str, reasons))) if all(reasons) else None

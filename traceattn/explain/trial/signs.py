@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from traceattn.explain.fixes.optimizer import has_scaled_momentum
 from traceattn.explain.study import Study
 from traceattn.kineto.inputs import Inputs, parse_inputs
 from traceattn.results.attention import Call
@@ -35,6 +36,8 @@ class Signs:
     graph_launches: float
     optimizer_steps: float
     fused_updates: float
+    has_scaled_momentum: bool
+    weight_dtypes: frozenset[str]  # of what the optimizers update; empty if unknown
     uses_loader: bool
     uses_loader_workers: bool
     is_unsettled: bool
@@ -46,7 +49,7 @@ class Signs:
 
     @property
     def has_only_other_masks(self) -> bool:
-        """Than causal ones. `is-causal` itself reads only the first steps, whose batches may have had no padding."""
+        """Than causal ones, in the one step that the recorder read."""
         return bool(self.mask_kinds) and self.mask_kinds <= {"padding", "neither"}
 
 
@@ -84,6 +87,8 @@ def read_signs(study: Study, summary: Summary) -> Signs:
         graph_launches=per_step(timeline.calls.named("GraphLaunch")),
         optimizer_steps=optimizer_steps,
         fused_updates=per_step(timeline.ops.named(_FUSED_UPDATE)),
+        has_scaled_momentum=has_scaled_momentum(timeline),
+        weight_dtypes=frozenset(one.dtype for one in recording.parameters) if recording else frozenset(),
         uses_loader=bool(len(loader_calls) or (recording and recording.data_wait_ms)),
         uses_loader_workers=bool(len(loader_calls.named("MultiProcessing"))),
         is_unsettled=bool(recording and recording.unsettled),

@@ -52,6 +52,8 @@ def _win(best: TrialRow, base: Run) -> str:
     assert best.step_ms is not None and best.speedup is not None
     compared = "outputs" if base.observed.outputs else "losses"
     losses = f"{compared} agree" if best.loss_check == "agree" else f"{compared} could not be compared, so check them"
+    if best.batch_check == "unknown":
+        losses += ", but the batches were not compared across an epoch's border, so check them"
     lines = "this line" if len(best.lines) == 1 else f"these {len(best.lines)} lines"
     return (
         f"{best.fix.replace(JOINER, f' {JOINER} ')}: {ms(base.step_ms)} to {ms(best.step_ms)} ({times(best.speedup)}), "
@@ -66,7 +68,8 @@ def _no_win(rows: Sequence[TrialRow], untried: Sequence[Candidate], base: Run) -
     if all(row.step_ms is None for row in rows):
         return f"{step}. No fix was measured."
     if changers := [row.fix for row in rows if row.status == "changes-loss"]:
-        return f"{step}. No fix made it faster and kept the losses, which changed with {' and with '.join(changers)}."
+        names = " and with ".join(changers)
+        return f"{step}. No fix made it faster and kept the losses and batches, which changed with {names}."
     return f"{step}. No fix that was measured made it faster beyond noise."
 
 
@@ -96,7 +99,7 @@ def _rerun_doubts(base: BaselineRun, rerun: BaselineRun | None, failure: str | N
         yield Finding(code="unsteady", kind="doubt", text=text)
     if rerun.loss_drift is not None and RERUN_FACTOR * rerun.loss_drift > MOST_TELLING_TOLERANCE:
         text = (
-            f"Two runs with no fix differ by {percent(rerun.loss_drift)} in their first losses, which could hide a "
-            "fix's own drift. Give the script a fixed seed, switch off dropout, and keep it from resuming a checkpoint."
+            f"Two runs with no fix differ by {percent(rerun.loss_drift)} in their losses, which could hide a "
+            "fix's own drift. Give the script and its dataset fixed seeds, and switch off dropout."
         )
         yield Finding(code="losses-vary", kind="doubt", text=text)

@@ -17,7 +17,11 @@ PREFETCHED_BATCHES = 2  # torch's default
 
 
 class LoaderWorkers(Application):
-    """Changes each DataLoader when it is first read, since Lightning and accelerate rebuild those they are given."""
+    """Changes each DataLoader when it is first read, since Lightning and accelerate rebuild those they are given.
+
+    The workers are not made to persist. They would miss what the loop changes in the dataset between two epochs, and
+    no short run can show that it never does.
+    """
 
     obstacle = "the script reads no torch DataLoader, so its loading needs an edit"
 
@@ -39,13 +43,12 @@ class LoaderWorkers(Application):
             settings["num_workers"] = workers
         if torch.cuda.is_available() and not loader.pin_memory:
             settings["pin_memory"] = True
-        # Workers that persist draw no new seed for each epoch, which would shift a generator that also shuffles.
-        if workers and not loader.persistent_workers and loader.generator is None:
-            settings["persistent_workers"] = True
         if not settings:
             self.obstacle = "the DataLoader has its workers and pinning already"
             return
         self.line = f"DataLoader(..., {', '.join(f'{name}={value}' for name, value in settings.items())})"
+        if isinstance(loader.dataset, IterableDataset):
+            self.line += "  # for more workers, this iterable dataset must shard by worker"
         self.obstacle = "the steps read no batch from the DataLoader that was changed"
         if not loader.num_workers:
             settings["prefetch_factor"] = PREFETCHED_BATCHES

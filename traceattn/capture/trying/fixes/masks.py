@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn import Module, functional
 
-from traceattn.capture.masks import is_causal_mask
+from traceattn.capture.masks import is_causal_mask, is_plain_mask
 from traceattn.capture.trying.fixes.application import Application
 from traceattn.capture.trying.models import Call
 
@@ -37,11 +37,11 @@ class ContiguousMask(_MaskFix):
     obstacle = "the mask's strides are not what sends SDPA to the math backend"
 
     def rewrite(self, query: Any, key: Any, mask: Any, is_causal: bool) -> tuple[Any, bool]:
-        return mask.contiguous() if _is_plain_mask(mask) and mask.stride(-1) != 1 else mask, is_causal
+        return mask.contiguous() if is_plain_mask(mask) and mask.stride(-1) != 1 else mask, is_causal
 
 
 class IsCausal(_MaskFix):
-    """Reads every mask of the first steps. Reading waits for the device, so later steps go by what those showed."""
+    """Reads the masks of the first steps to learn which to drop. `MaskWatch` has checked all the later ones."""
 
     obstacle = "no mask reached F.scaled_dot_product_attention in the first steps"
 
@@ -65,7 +65,7 @@ class IsCausal(_MaskFix):
 
     def rewrite(self, query: Any, key: Any, mask: Any, is_causal: bool) -> tuple[Any, bool]:
         # With unequal lengths, is_causal aligns the triangle differently from a decoder's mask.
-        if query.is_nested or query.size(-2) != key.size(-2) or not (mask is None or _is_plain_mask(mask)):
+        if query.is_nested or query.size(-2) != key.size(-2) or not (mask is None or is_plain_mask(mask)):
             return mask, is_causal
         if self.may_wait and not torch.compiler.is_compiling() and type(query) is torch.Tensor:
             drop = self._learn(query, mask, is_causal)
@@ -95,8 +95,3 @@ class IsCausal(_MaskFix):
 
 def _signature(query: Any, mask: Any) -> tuple[int, ...]:
     return (*query.shape, *mask.shape)
-
-
-def _is_plain_mask(mask: object) -> bool:
-    """`causal_lower_right` and its like are tensors only in name."""
-    return isinstance(mask, torch.Tensor) and not hasattr(mask, "variant")
