@@ -11,6 +11,7 @@ from traceattn.explain.findings.advice import advise
 from traceattn.explain.findings.stalls import host_stall
 from traceattn.explain.findings.syncs import host_sync, launch_blocking, launches_block
 from traceattn.explain.findings.wait_sizes import WaitSizes, wait_sizes
+from traceattn.explain.sections.waits import allocator_calls
 from traceattn.explain.study import Study
 from traceattn.replay.scenarios import Scenario
 from traceattn.results.advice import Finding
@@ -35,7 +36,7 @@ def data_wait(study: Study, _: Summary) -> Finding | None:
     if not sizes.exceeds("data"):
         return None
     if _idle_during_ns(study, DATA, host.staging) > _idle_during_ns(study, DATA, host.loading):
-        title = "Copy batches from pinned memory, as the GPU waits for their upload"
+        title = "Upload from pinned memory, as the GPU waits while pageable memory is staged"
         remedy = "Most of it is copying from pageable memory. Use pin_memory=True, and copy with non_blocking=True."
     else:
         title, remedy = _more_workers(study)
@@ -142,10 +143,13 @@ def allocator_stall(study: Study, _: Summary) -> Finding | None:
     sizes = wait_sizes(study)
     if not sizes.exceeds("allocator"):
         return None
-    text = (
-        f"The step waits {ms(sizes.ms['allocator'])} for cudaMalloc and cudaFree. After warm-up that means changing "
-        "shapes, empty_cache() or memory running short."
-    )
+    counts, location = allocator_calls(study)
+    calls = " and ".join(f"{counted(count, 'call')} of {name}" for name, count in counts.items()) or "the allocator"
+    where = f", in {location.text}" if location.text else ""
+    cause = "changing shapes, empty_cache() or memory running short"
+    if "Host" in next(iter(counts), ""):
+        cause = "that host memory is pinned anew in each step, where one buffer could be kept"
+    text = f"The step waits {ms(sizes.ms['allocator'])} for {calls}{where}. After warm-up that means {cause}."
     return advise(
         study,
         "allocator-stall",
@@ -154,7 +158,7 @@ def allocator_stall(study: Study, _: Summary) -> Finding | None:
         change="No such wait",
         table="waits",
         where={"cause": ("wait_allocator",)},
-        title="Stop the calls of cudaMalloc and cudaFree in the step",
+        title=f"Stop the calls of {' and '.join(list(counts)[:2]) or 'the allocator'} in the step",
         always=sizes.must_be_advised("allocator"),
     )
 

@@ -7,14 +7,13 @@ import numpy as np
 from traceattn.explain.fixes import fused_attention
 from traceattn.explain.fixes.draft import Draft
 from traceattn.explain.fixes.layout import depthwise_ns, is_batch_norm, is_depthwise, is_in_channels_last
-from traceattn.explain.fixes.matmuls import matmul_ns, without_tensor_cores
+from traceattn.explain.fixes.matmuls import fp32_products, has_mixed_precision, matmul_ns, without_tensor_cores
 from traceattn.explain.fixes.unit import Applied, Fix, NotApplicable, Outcome
 from traceattn.explain.fixes.work import StepWork
 from traceattn.kineto.events import Floats, Mask
 from traceattn.replay import constants
 from traceattn.results.units import share_of
 from traceattn.results.wording import ms, percent
-from traceattn.roofline.families import PRODUCTS
 from traceattn.roofline.kinds import OpKind
 from traceattn.timeline.categories import Category
 from traceattn.timeline.phases import OPTIMIZER
@@ -23,8 +22,6 @@ AMPERE, VOLTA = (8, 0), (7, 0)  # the first GPUs with TF32 and bf16, and the fir
 CAST_BYTES = 6  # one element, from fp32 to 16 bits or back
 # Of a matmul's three calls, forward and backward, two cast its weight or the weight's gradient.
 WEIGHT_CASTS_PER_MATMUL = 2 / 3
-AUTOCAST_ON_SHARE = 0.02  # of the FLOPs in 16 bits; above it, the model already has mixed precision
-BLIND_AUTOCAST_ON_SHARE = 0.1  # of the time, which the helper kernels of fp32 matmuls do not reach
 
 # The ops that autocast keeps in fp32, with their backward ops: torch.amp's list for CUDA.
 _KEPT_IN_FP32 = re.compile(r"layer_norm|group_norm|softmax|nll_loss|cross_entropy|::(pow|exp|log|log1p|rsqrt|cumsum)$")
@@ -61,15 +58,14 @@ def _run_in_bf16(draft: Draft) -> Outcome:
     capability = work.timeline.device.compute_capability
     if work.platform.is_cpu or (capability and capability < VOLTA):
         return NotApplicable("it is predicted only for a GPU with tensor cores", effect_is_unknown=True)
-    in_fp32 = work.ops_where(lambda kind: kind.family in PRODUCTS and kind.dtype == "fp32") | work.kernels_named("tf32")
-    products = (in_fp32 | without_tensor_cores(work)) & work.in_model & (work.category != Category.ATTENTION)
+    products = fp32_products(work) & work.in_model & (work.category != Category.ATTENTION)
     attention = work.study.attention.work_where(lambda kind: kind.shape.dtype == "fp32")[work.window]
     if not products.any() and not attention.any():
         return NotApplicable("no matmul, convolution or attention runs in fp32")
 
     _halve_products(draft, products & draft.remains)
     fused_attention.halve(draft, attention)
-    if not _has_mixed_precision(work, products):
+    if not has_mixed_precision(work, products):
         _add_autocast(draft, products)
         return _autocast_evidence(work, products | attention)
     if (grouped := products & work.under_op(_GROUPED)).any():
@@ -82,16 +78,6 @@ def _run_in_bf16(draft: Draft) -> Outcome:
         f"{evidence} The longest is {_longest_op(work, left_out)}. Cast its inputs, or run it under autocast.",
         f"Run {_longest_op(work, left_out)} in bf16 too{work.place_text(left_out)}",
     )
-
-
-def _has_mixed_precision(work: StepWork, in_fp32: Mask) -> bool:
-    """By FLOPs, since 16-bit matmuls take little time. Without shapes, by the time of kernels not known to be fp32."""
-    flops = work.of_ops(lambda kind: kind.flops if kind.family in PRODUCTS else None) * work.share_of_call
-    if fp32_flops := float(np.nansum(flops[in_fp32])):
-        return (
-            float(np.nansum(flops[~in_fp32 & (work.category != Category.ATTENTION)])) > AUTOCAST_ON_SHARE * fp32_flops
-        )
-    return work.ms((work.category == Category.MATMUL) & ~in_fp32) >= BLIND_AUTOCAST_ON_SHARE * work.ms(in_fp32)
 
 
 def _halve_products(draft: Draft, products: Mask) -> None:

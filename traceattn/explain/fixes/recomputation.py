@@ -47,7 +47,7 @@ NO_RECOMPUTE = Fix(
     "no-recompute",
     "recomputation",
     "Turn activation checkpointing off",
-    ("model.gradient_checkpointing_disable(); model.config.use_cache = False",),
+    ("model.gradient_checkpointing_disable(); model.config.get_text_config().use_cache = False",),
     _keep_activations,
     cost="memory",
 )

@@ -102,7 +102,11 @@ def judge_masks(ranks: Sequence[Observed]) -> Check:
             f"padding or has another pattern, first in step {call.first_other_step}",
         )
     if not calls:
-        return Check("unknown", "no mask could be read, as none reached F.scaled_dot_product_attention uncompiled")
+        return Check(
+            "unknown",
+            "no mask could be read: none reached F.scaled_dot_product_attention, or the model is compiled, "
+            "and reading its masks needs torch 2.6",
+        )
     # The ranks of a job run one script, so an edit drops a mask from all of them.
     if len({any(call.other for call in rank.masks) for rank in ranks}) > 1 or not any(call.causal for call in calls):
         return Check("differ", NOT_ALL_CAUSAL)

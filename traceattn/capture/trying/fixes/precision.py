@@ -41,7 +41,7 @@ class Bf16(Application):
             self.line = f'with torch.autocast("{device_type}", torch.bfloat16): loss = ...'
 
         def with_autocast(*args: Any, **kwargs: Any) -> Any:
-            if _autocast_is_on(device_type):
+            if torch.is_autocast_enabled(device_type):
                 return call(*args, **kwargs)
             if torch.is_grad_enabled():
                 self._region.close()  # The script's own `autocast(enabled=False)` can have ended ours.
@@ -59,13 +59,6 @@ class Bf16(Application):
 
     def on_step(self) -> None:
         self._region.close()
-
-
-def _autocast_is_on(device_type: str) -> bool:
-    try:
-        return torch.is_autocast_enabled(device_type)
-    except TypeError:  # torch 2.3 has a function for each device.
-        return torch.is_autocast_cpu_enabled() if device_type == "cpu" else torch.is_autocast_enabled()
 
 
 def _back_to_fp32(tensor: torch.Tensor) -> torch.Tensor:
