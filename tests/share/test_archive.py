@@ -52,6 +52,16 @@ def test_the_ops_of_a_cuda_graph_stay_in_the_recording_alone(tmp_path, no_html):
     assert figures(original)["ops"][0]["op"] == "aten::mm"
 
 
+def test_linear_attention_is_still_found_under_neutral_names(tmp_path, no_html):
+    paper = Paper().step(0, 1000).sdpa(1, 10, 100)
+    paper.span("python_function", "model.py(440): torch_chunk_gated_delta_rule", 20, 30)
+    paper.span("python_function", "model.py(9): scan", 21, 20).op("aten::bmm", 22, 10).launch("gemm", 24, 110, 300)
+    original = paper.op("ChunkGatedDeltaRuleFunction", 60, 10).launch("l2norm", 62, 410, 100).load()
+    shared = traceattn.load(sharing.share(original, output=tmp_path, neutral_names=True))
+    (note,) = [one["text"] for one in shared.to_dict()["findings"] if one["code"] == "linear-attention"]
+    assert "0.40 ms" in note
+
+
 def test_no_input_is_replaced(command, root, tmp_path):
     stored = (root / "tests/formats/shared_v1_two.zip").read_bytes()
     (tmp_path / "bug.zip").write_bytes(stored)

@@ -20,12 +20,12 @@ LINEAR_KERNEL = "|".join(
     )
 )
 # Autograd functions that hold nothing else. Mamba's fused ones hold the projections too, so they are not here.
-_LINEAR_OP = (
+LINEAR_OP = (
     r"^(Chunk|FusedChunk|FusedRecurrent)(\w*(Delta(Rule|Product)|LinearAttention|GLA|KDA|GDN2|GSA|HGRN|RWKV\d))"
     r"Function|^FusedRecurrentFunction|^(SelectiveScan|MambaChunkScanCombined)Fn|^_Mamba3Function"
 )
 # What transformers falls back to without those libraries. It runs ordinary ops, so only a stack shows it.
-_LINEAR_FRAME = r": (torch_(chunk|recurrent)_gated_delta_rule|mamba2?_(chunk_scan|selective_(scan|state_update)))$"
+LINEAR_FRAME = r": (torch_(chunk|recurrent)_gated_delta_rule|mamba2?_(chunk_scan|selective_(scan|state_update)))$"
 
 
 def linear_attention_work(timeline: Timeline, category: Ints) -> Mask:
@@ -33,7 +33,7 @@ def linear_attention_work(timeline: Timeline, category: Ints) -> Mask:
     events, work = timeline.events, timeline.work
     # Inductor names a kernel after the ops near it.
     is_linear = events.named(work.row, rf"^(?!triton_)[^<]*?({LINEAR_KERNEL})") & (events.kind[work.row] == Kind.KERNEL)
-    is_linear |= timeline.ops.named(_LINEAR_OP).encloses(work.place)
-    if len(frames := timeline.frames.named(_LINEAR_FRAME)):
+    is_linear |= timeline.ops.named(LINEAR_OP).encloses(work.place)
+    if len(frames := timeline.frames.named(LINEAR_FRAME)):
         is_linear |= frames.encloses(timeline.autograd.forward_place(work.place))
     return is_linear & ~np.isin(category, (Category.ATTENTION, Category.COMMUNICATION))

@@ -4,6 +4,7 @@ import re
 
 import numpy as np
 
+from traceattn.attention.linear import LINEAR_FRAME
 from traceattn.budget.culprits import find_culprits
 from traceattn.explain.study import Study
 from traceattn.kineto.events import Kind, Rows
@@ -11,7 +12,7 @@ from traceattn.timeline.host_names import LOADER_FRAME
 from traceattn.timeline.stacks import MODULE_PREFIX, Owner, read_frame
 
 # The last tells which frames were open before the profile began.
-_ALWAYS = rf"^{re.escape(MODULE_PREFIX)}|{LOADER_FRAME}|^torch/.*profiler\.py\(\d+\): _?start_trace$"
+_ALWAYS = rf"^{re.escape(MODULE_PREFIX)}|{LOADER_FRAME}|{LINEAR_FRAME}|^torch/.*profiler\.py\(\d+\): _?start_trace$"
 
 
 def needed_frames(study: Study) -> Rows:

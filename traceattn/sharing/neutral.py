@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 
+from traceattn.attention.linear import LINEAR_FRAME
+from traceattn.attention.linear import LINEAR_OP
 from traceattn.attention.regions import known_ops
 from traceattn.kineto.events import numbering
 from traceattn.timeline import collective_names, host_names
@@ -50,6 +52,10 @@ def is_known_range(name: str) -> bool:
     return any(known.search(name) for known in _KNOWN_RANGES)
 
 
+def _is_attention_function(name: str) -> bool:
+    return bool(known_ops(name) or known_ops(f"{name}Backward") or re.search(LINEAR_OP, name))
+
+
 class NeutralNames:
     """A name has the same stand-in wherever it stands, so that figures add up as they did."""
 
@@ -77,7 +83,7 @@ class NeutralNames:
             return _CPP_FUNCTION.sub(lambda found: self._numbered("Function", found[0]), name)
         engine, function, backward = parts.groups("")
         is_function = function in self._autograd_functions or function[0].isupper()
-        is_known = _TORCH_FUNCTION.fullmatch(function) or known_ops(function) or known_ops(f"{function}Backward")
+        is_known = _TORCH_FUNCTION.fullmatch(function) or _is_attention_function(function)
         return engine + self._numbered("Function", function) + backward if is_function and not is_known else name
 
     def module_class(self, name: str) -> str:
@@ -98,4 +104,5 @@ class NeutralNames:
         return f"{self._numbered('file', name)}.py"
 
     def function(self, name: str) -> str:
-        return name if name in ("forward", "backward", "<module>", "<lambda>") else self._numbered("function", name)
+        is_known = name in ("forward", "backward", "<module>", "<lambda>") or re.search(LINEAR_FRAME, f": {name}")
+        return name if is_known else self._numbered("function", name)
