@@ -84,10 +84,16 @@ def test_less_waiting_passes_where_the_host_keeps_up():
     assert "within the limit" in compared(launching(100, 50, 55), base=launching(100, 50, 70)).fail_if_slower(5)
 
 
-def test_a_slower_loader_never_passes():
-    def loading(data_us):
-        return simulate([("data", data_us, 0), ("attention", 50, 2000), ("matmul", 50, 2000), ("item", 10, 0)])
+def loading(data_us):
+    return simulate([("data", data_us, 0), ("attention", 50, 2000), ("matmul", 50, 2000), ("item", 10, 0)])
 
+
+def test_a_timer_that_left_out_the_loader_is_not_judged():
+    with pytest.raises(TraceError, match=r"cannot be judged.*has no room for"):
+        compared(loading(45_000), (4.2, 4.2), base=loading(45_000)).fail_if_slower(5)
+
+
+def test_a_slower_loader_never_passes():
     with pytest.raises(TraceError, match="cannot be judged"):
         compared(loading(19_000), base=loading(15_000)).fail_if_slower(5)
     with pytest.raises(AssertionError, match="the step is slower"):

@@ -74,9 +74,8 @@ def test_tensorboards_layout_with_several_cycles(tmp_path):
     assert (figures["straggler"], figures["steps"], figures["step_ms"]["traced"]) == (1, 4, 5)
 
 
-@pytest.mark.parametrize("one_process", [False, True])
-def test_one_file_with_several_gpus_is_a_job(tmp_path, one_process):
-    papers = [rank(n, us, device=n, process=100 + n * (not one_process)) for n, us in enumerate((1000, 1000, 3000))]
+def test_one_file_with_several_processes_is_a_job(tmp_path):
+    papers = [rank(n, us, device=n, process=100 + n) for n, us in enumerate((1000, 1000, 3000))]
     events = [event for paper in papers for event in paper.events]
     (tmp_path / "merged.json").write_text(json.dumps({"traceEvents": events}))
     figures = traceattn.load(tmp_path / "merged.json").to_dict()

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from paper import Paper
+from paper import Paper, codes
 from paper_jobs import Meet, Work, data_parallel, late, load_job, pipeline, ring, run_job, step_ms
 
 from traceattn.replay import plan
@@ -166,3 +166,31 @@ def test_it_does_not_matter_which_rank_does_which_work(extra, order):
         return [report.what_if(scenario).step_ms for scenario in (*SCENARIOS, "no-straggler")]
 
     assert predicted_ms([extra[rank] for rank in order]) == pytest.approx(predicted_ms(extra), rel=0.01)
+
+
+def sharing_a_gpu(attention_us):
+    """Two collectives take 10 ms together, but each rank is quick in one of them, so the shortest add up to 2 ms."""
+
+    def program(rank, step):
+        return [Work("attention", attention_us[rank]), Work("matmul", 3000), *[Meet("allreduce", (0, 1), 5000)] * 2]
+
+    papers = run_job(program, 2, ids=True)
+    for paper, shift_us in zip(papers, (4000, -4000), strict=True):
+        calls = [event for event in paper.events if event["name"].startswith("nccl")]
+        for first, second in zip(calls[::2], calls[1::2], strict=True):
+            first["dur"] += shift_us
+            second |= {"ts": second["ts"] + shift_us, "dur": second["dur"] - shift_us}
+    return papers
+
+
+def test_only_the_time_that_the_replay_lacks_widens_a_range():
+    papers = sharing_a_gpu((1000, 21_000))
+    report = load_job(papers, step_ms=step_ms(papers))
+    assert "job-replay-off" in codes(report.to_dict())
+    prediction = report.what_if("no-straggler")
+    assert 5 < prediction.step_low_ms < step_ms(sharing_a_gpu((1000, 1000))) < prediction.step_high_ms < 17
+
+
+def test_uneven_attention_is_met_by_balancing_the_lengths_before_sending_less():
+    advice = [finding for finding in load_job(sharing_a_gpu((1000, 9000))).findings if finding.kind == "advice"]
+    assert advice[0].title.startswith("Balance the sequence lengths")

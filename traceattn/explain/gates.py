@@ -114,6 +114,8 @@ def _refuse_unless_comparable(comparison: ComparisonSummary) -> None:
         raise _cannot_judge("A step of no length cannot be compared.")
     if comparison.basis == "true":
         return
+    if set_aside := _first(comparison.findings, ("step-time-mismatch",)):
+        raise _cannot_judge(set_aside.text)
     if (base.work_ms is None) != (new.work_ms is None):
         raise _cannot_judge("Only one of the traces has GPU work. Record both with the same activities.")
     if not (base.steady and new.steady) and (unsteady := _first(comparison.findings, UNSTEADY_CODES)):

@@ -11,7 +11,7 @@ from traceattn.explain.sections.communication import with_split
 from traceattn.explain.settings import Settings
 from traceattn.explain.study import Study
 from traceattn.job.cycles import Cycle, match_cycles
-from traceattn.job.joining import focused_predictor, join_ranks
+from traceattn.job.joining import Joined, focused_predictor, join_ranks
 from traceattn.job.matching import MismatchError
 from traceattn.job.members import Member
 from traceattn.job.rank_summary import merge_cycles
@@ -19,7 +19,6 @@ from traceattn.job.ranks import Ranks, group_by_rank, without_front_ends
 from traceattn.job.stragglers import find_straggler, shared_steps
 from traceattn.kineto.locations import file_name
 from traceattn.kineto.reader import Trace, join_cycles
-from traceattn.replay.joint.replaying import JointReplay
 from traceattn.results.job import Rank
 
 
@@ -40,20 +39,19 @@ def study_job(
         for rank, cycles in by_rank.items()
     ]
     job = Job(tuple(ranks), tuple(unreadable), tuple(file_name(member.location) for member in front_ends))
-    job, joint = _match(job, by_rank)
+    job, joined = _match(job, by_rank)
     focus = job.straggler.ranks[0] if job.straggler else max(ranks, key=lambda rank: rank.complete).rank
 
     study = Study(_joined([read(member) for member in by_rank[focus]], focus), settings)
-    is_rough = not job.has_all_ranks or job.replay_misfit is not None
-    if joint and study.timeline.mode == "cpu":
-        job = replace(job, is_replayed=True, replay_on_cpu=joint.as_traced_ms)
-    elif joint and (predictor := focused_predictor(joint, study, lacks_ranks=is_rough)):
+    if joined and study.timeline.mode == "cpu":
+        job = replace(job, is_replayed=True, replay_on_cpu=joined.replay.as_traced_ms)
+    elif joined and (predictor := focused_predictor(joined, study, has_all_ranks=job.has_all_ranks)):
         job, study.predictor = replace(job, is_replayed=True), predictor
     study.job = job if len(ranks) > 1 or unreadable else replace(job, ranks=())
     return StudiedJob(study, [(rank, member.location) for rank, cycles in by_rank.items() for member in cycles])
 
 
-def _match(job: Job, by_rank: Ranks) -> tuple[Job, JointReplay | None]:
+def _match(job: Job, by_rank: Ranks) -> tuple[Job, Joined | None]:
     """The job with all that its collectives show. If they do not match, it only learns why."""
     complete = {rank.rank: by_rank[rank.rank] for rank in job.ranks if rank.complete}
     members = [member for cycles in by_rank.values() for member in cycles]
@@ -76,7 +74,7 @@ def _match(job: Job, by_rank: Ranks) -> tuple[Job, JointReplay | None]:
         unmatched=tuple(dict.fromkeys(why for cycle in cycles for why in cycle.unmatched)),
         has_all_ranks=not any(row.transfer_is_upper_bound for row in collectives),
     )
-    return (replace(matched, replay_misfit=joined.misfit), joined.replay) if joined else (matched, None)
+    return replace(matched, replay_misfit=joined.misfit if joined else None), joined
 
 
 def _with_waiting(rank: Rank, cycles: Sequence[Cycle], waiting_ms: list[float]) -> Rank:

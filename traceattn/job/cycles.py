@@ -119,10 +119,12 @@ def _split(duration_ns: Nanoseconds, meetings: Meetings) -> tuple[Nanoseconds, F
     call = np.flatnonzero(meetings.collective >= 0)
     collective = meetings.collective[call]
     shortest_first = np.lexsort((duration_ns[call], collective))
-    last_to_arrive = call[shortest_first[np.diff(collective[shortest_first], prepend=-1) != 0]][collective]
-    transfer_ns = duration_ns.copy()
-    transfer_ns[call] = duration_ns[last_to_arrive]
-    return transfer_ns, total_by(last_to_arrive, (duration_ns - transfer_ns)[call], len(duration_ns))
+    last_to_arrive = np.arange(len(duration_ns))
+    last_to_arrive[call] = call[shortest_first[np.diff(collective[shortest_first], prepend=-1) != 0]][collective]
+    transfer_ns = duration_ns[last_to_arrive]
+    for overlaps in meetings.overlaps:
+        last_to_arrive[overlaps.calls], transfer_ns[overlaps.calls] = overlaps.last_to_arrive, overlaps.transfer_ns
+    return transfer_ns, total_by(last_to_arrive, duration_ns - transfer_ns, len(duration_ns))
 
 
 def _for_replay(calls: Calls, used: Indexes, transfer_ns: Nanoseconds, attending: Indexes, met: Ints) -> MatchedCalls:

@@ -12,6 +12,7 @@ from traceattn.replay.joint.courses import plan_course
 from traceattn.replay.joint.edits import sign_work
 from traceattn.replay.joint.network import DeadlockError
 from traceattn.replay.joint.replaying import FocusedReplay, JointReplay
+from traceattn.replay.joint.shortfall import ShortfallPredictor
 from traceattn.replay.pacing import prior_pace
 from traceattn.replay.prediction import Predictor
 from traceattn.replay.scenarios import UNCHANGED
@@ -23,6 +24,7 @@ MOST_MISFIT = 0.15  # chosen, not measured: real jobs whose ranks had a GPU each
 class Joined(NamedTuple):
     replay: JointReplay
     misfit: float | None  # the replay of the trace itself over the trace, less one; None if it fits
+    shortfall_ms: float  # how much shorter it is, where it does not fit
 
 
 def join_ranks(cycles: Sequence[Cycle]) -> Joined | None:
@@ -57,7 +59,9 @@ def _join_cycle(cycle: Cycle) -> Joined | None:
     except DeadlockError:
         raise MismatchError("they come in an order in which the ranks would wait for one another for ever") from None
     traced_ms = [rank.member.steps.budget_ms[:, rank.steps[is_planned]].sum(axis=0).mean() for rank in ranks]
-    return Joined(replay, _misfit(replay.as_traced_ms(UNCHANGED), traced_ms))
+    replayed_ms = replay.as_traced_ms(UNCHANGED)
+    misfit = _misfit(replayed_ms, traced_ms)
+    return Joined(replay, misfit, max(min(traced_ms) - replayed_ms, 0.0) if misfit else 0.0)
 
 
 def _misfit(replayed_ms: float, traced_ms: Sequence[float]) -> float | None:
@@ -67,11 +71,14 @@ def _misfit(replayed_ms: float, traced_ms: Sequence[float]) -> float | None:
     return misfit if abs(misfit) > MOST_MISFIT else None
 
 
-def focused_predictor(joint: JointReplay, study: Study, *, lacks_ranks: bool) -> Predictor | None:
+def focused_predictor(joined: Joined, study: Study, *, has_all_ranks: bool) -> Predictor | None:
     """The predictor of the rank in focus, replaying the whole job."""
     if study.plan is None:
         return None
     prior = prior_pace(study.timeline, study.plan)
     signatures = sign_work(study.timeline, study.plan)
-    replay = FocusedReplay(joint, study.plan, signatures, prior.pace if study.step.is_true else None)
-    return Predictor(study.plan, prior, study.step, replay, lacks_ranks=lacks_ranks)
+    replay = FocusedReplay(joined.replay, study.plan, signatures, prior.pace if study.step.is_true else None)
+    if has_all_ranks and joined.shortfall_ms:
+        return ShortfallPredictor(study.plan, prior, study.step, replay, joined.shortfall_ms)
+    is_rough = not has_all_ranks or joined.misfit is not None
+    return Predictor(study.plan, prior, study.step, replay, lacks_ranks=is_rough)

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from traceattn.job.clocks import can_overlap
-from traceattn.job.pairing import Times, pair_by_time
+from traceattn.job.clocks import Times, can_overlap
+from traceattn.job.overlaps import Overlaps
+from traceattn.job.pairing import pair_by_time
 from traceattn.kineto.events import Indexes, Ints, Mask
 from traceattn.timeline.collective_names import ALL_WAIT, COPY, POINT_TO_POINT, SEND, SEND_RECEIVE
 from traceattn.timeline.collectives import NO_ID, Calls, Message
@@ -57,6 +58,7 @@ class Meetings:
     # A pair for each meeting of each call. A collective is one meeting, but in a ring only neighbours meet.
     attending_call: Indexes
     attended_meeting: Ints
+    overlaps: tuple[Overlaps, ...]  # calls that hold several messages, and so belong to no one collective
     unmatched: tuple[str, ...]  # why some calls whose members the trace does not state were left alone
 
 
@@ -67,7 +69,8 @@ def match_calls(calls: Mapping[int, Calls], step: Ints, world_size: int | None) 
         for column in ("start_ns", "end_ns", "shared_id")
     )
     matcher = _Matcher(Times(step, start_ns, end_ns), shared_id, set(calls), world_size)
-    channels = _channels(calls)
+    # Sends without peers come last, as the other collectives tell the offsets of the clocks.
+    channels = dict(sorted(_channels(calls).items(), key=lambda item: item[0].name == SEND_RECEIVE))
     unmatched = []
     for is_stated in (True, False):
         has_stated_matches = matcher.has_matches
@@ -119,12 +122,14 @@ class _Matcher:
         # Tables of calls, with a row for each member.
         self._collectives: list[Indexes] = []
         self._meetings: list[Indexes] = []
+        self._overlaps: list[Overlaps] = []
+        self._ending_together: list[dict[int, Indexes]] = []  # of some collectives, each member's calls
         self._has_all_members = np.zeros(len(shared_id), bool)
         self._to_check: defaultdict[tuple[int, int], list[Indexes]] = defaultdict(list)  # by pair of ranks
 
     @property
     def has_matches(self) -> bool:
-        return bool(self._collectives)
+        return bool(self._meetings)
 
     def match(self, channel: Channel, traffic: _Traffic) -> None:
         calls = {rank: np.sort(np.concatenate(parts)) for rank, parts in traffic.calls_of_rank.items()}
@@ -143,10 +148,16 @@ class _Matcher:
     def _match_without_peers(self, calls: dict[int, Indexes], is_whole: bool) -> None:
         if not is_whole:
             return  # the partner of any of them may be a rank that is missing
-        layout = pair_by_time(self._times, list(calls.values()))
+        shared = [[own[rank] for rank in calls] for own in self._ending_together if calls.keys() <= own.keys()]
+        layout = pair_by_time(self._times, list(calls.values()), np.hstack(shared) if shared else None)
         if layout is None:
             raise MismatchError("their sends and receives name no peers, and do not finish in pairs")
-        self._add(layout.collectives, layout.pairs, is_whole)
+        if isinstance(layout, Overlaps):
+            self._overlaps.append(layout)
+            self._meetings.append(layout.pairs)
+            self._has_all_members[np.concatenate(list(calls.values()))] = True
+        else:
+            self._add(layout.collectives, layout.pairs, is_whole)
 
     def _match_in_order(self, channel: Channel, calls: dict[int, Indexes], is_whole: bool) -> None:
         # Each rank counts its sends and receives for itself, so their ids differ between the two ends.
@@ -168,6 +179,8 @@ class _Matcher:
                     self._check_pair(*ranks, table)
             for ranks, table in pairs.items():
                 self._to_check[ranks].append(table)
+        if channel.name in ALL_WAIT and not channel.on_host:
+            self._ending_together.append(calls)
         table = np.array(list(calls.values()))
         self._add(table, table, is_whole)
 
@@ -189,7 +202,10 @@ class _Matcher:
         collective, members = np.full(len(self._shared_id), -1), np.zeros(len(self._shared_id), np.int64)
         call, number = _numbered_columns(self._collectives)
         collective[call], members[call] = number, np.bincount(number)[number]
-        return Meetings(collective, members, self._has_all_members, *_numbered_columns(self._meetings), unmatched)
+        for overlaps in self._overlaps:
+            members[overlaps.calls] = 2
+        attending = _numbered_columns(self._meetings)
+        return Meetings(collective, members, self._has_all_members, *attending, tuple(self._overlaps), unmatched)
 
 
 def _numbered_columns(tables: list[Indexes]) -> tuple[Indexes, Ints]:

@@ -2,18 +2,21 @@
 
 Two layouts are tried: a ring, in which each call meets both neighbours' calls, and a chain of pipeline stages. The
 two ends of a message finish together, which tells the calls for one neighbouring stage from those for the other.
+Where neither layout explains the waiting, `overlaps` pairs the calls one by one.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from traceattn.job.clocks import ODD_SHARE, Spans, can_overlap, tolerance_ns
-from traceattn.kineto.events import Indexes, Ints, Nanoseconds
+from traceattn.job.clocks import ODD_SHARE, Times, can_overlap, nearest, tolerance_ns
+from traceattn.job.overlaps import MAX_OFFSETS_TRIED, Overlaps, pair_by_overlap
+from traceattn.kineto.events import Indexes, Nanoseconds
 
-MAX_OFFSETS_TRIED = 64  # a stage's first message to the next is among that stage's first few calls
+# A layout that allows more pairs always explains a little more, so it must cut what is unexplained to this share.
+BETTER_LAYOUT_SHARE = 0.8
 
 
 class Layout(NamedTuple):
@@ -23,29 +26,35 @@ class Layout(NamedTuple):
     pairs: Indexes  # the calls that wait for one another
 
 
-@dataclass(frozen=True)
-class Times:
-    """Of all the job's calls, each on its own rank's clock."""
+def pair_by_time(times: Times, members: Sequence[Indexes], shared: Indexes | None) -> Layout | Overlaps | None:
+    """`members` has the calls of each rank of a group, in order of rank. None if no layout fits.
 
-    step: Ints  # the same number on all ranks
-    start_ns: Nanoseconds
-    end_ns: Nanoseconds
-
-    def spans(self, calls: Indexes) -> Spans:
-        return self.start_ns[calls], self.end_ns[calls]
-
-    def duration_ns(self, calls: Indexes) -> Nanoseconds:
-        return self.end_ns[calls] - self.start_ns[calls]
-
-
-def pair_by_time(times: Times, members: Sequence[Indexes]) -> Layout | None:
-    """`members` has the calls of each rank of a group, in order of rank. None if no layout fits."""
+    `shared` has a row for each of those ranks, with its calls of the collectives that all of them end together.
+    """
     if len(members) < 2:
         return None
+    every_call = np.concatenate(members)
+
+    def unexplained_ns(layout: Layout | Overlaps | None) -> float:
+        if isinstance(layout, Overlaps):
+            return layout.unexplained_ns(times, every_call)
+        return math.inf if layout is None else _transfer_ns(times, layout.pairs)
+
     strides = [stride for stride in range(1, len(members) // 2 + 1) if len(members) % stride == 0]
-    layouts = [_ring(times, members), *(_chain(times, members, stride) for stride in strides)]
+    layouts: list[Layout | Overlaps | None] = [_ring(times, members)]
+    layouts += [_chain(times, members, stride) for stride in strides]
     # Copies of one stage also finish together, but both wait: only its true partner explains a call's length.
-    return min(filter(None, layouts), key=lambda layout: _transfer_ns(times, layout.pairs), default=None)
+    best = min(layouts, key=unexplained_ns)
+    if shared is None and best is not None and best is layouts[0]:
+        return best  # the clocks would have to be found as those of a pipeline, which a ring is not
+    least_possible_ns = times.duration_ns(every_call).min() * len(every_call)
+    for wraps in (False, True):
+        if BETTER_LAYOUT_SHARE * unexplained_ns(best) <= least_possible_ns:
+            break
+        found = [pair_by_overlap(times, members, stride, shared, wraps=wraps) for stride in strides]
+        if unexplained_ns(rival := min(found, key=unexplained_ns)) < BETTER_LAYOUT_SHARE * unexplained_ns(best):
+            best = rival
+    return best
 
 
 def _transfer_ns(times: Times, pairs: Indexes) -> int:
@@ -90,9 +99,9 @@ def _partners(times: Times, own: Indexes, others: Indexes) -> Indexes | None:
     first_partners = others[times.step[others] == times.step[first]][:MAX_OFFSETS_TRIED]
     best, least_misfit_ns = None, np.inf
     for offset_ns in (times.end_ns[first_partners] - times.end_ns[first]).tolist():
-        apart_ns = other_end_ns[_nearest(other_end_ns, own_end_ns + offset_ns)] - own_end_ns
+        apart_ns = other_end_ns[nearest(other_end_ns, own_end_ns + offset_ns)] - own_end_ns
         expected_ns = own_end_ns + np.sort(apart_ns)[len(own) // 2]
-        partners = others[_nearest(other_end_ns, expected_ns)]
+        partners = others[nearest(other_end_ns, expected_ns)]
         error_ns = np.abs(times.end_ns[partners] - expected_ns)
         misfit_ns = error_ns.sum() + np.minimum(times.duration_ns(own), times.duration_ns(partners)).sum()
         if misfit_ns < least_misfit_ns and _is_plausible(times, own, partners, error_ns):
@@ -106,9 +115,3 @@ def _is_plausible(times: Times, own: Indexes, partners: Indexes, error_ns: Nanos
         and len(np.unique(partners)) == len(own)
         and float(np.mean(error_ns > tolerance_ns(times.end_ns[own]))) <= ODD_SHARE
     )
-
-
-def _nearest(ascending: Nanoseconds, wanted: Nanoseconds) -> Indexes:
-    after = np.minimum(np.searchsorted(ascending, wanted), len(ascending) - 1)
-    before = np.maximum(after - 1, 0)
-    return np.where(wanted - ascending[before] <= ascending[after] - wanted, before, after)

@@ -162,7 +162,7 @@ def _small_share(evidence: Evidence, before_ms: float) -> Reason:
 
 def _ceiling(evidence: Evidence) -> str:
     """What the base run's report predicts for a free attention, unless the new run has already beaten that."""
-    free = next((one for one in evidence.base.what_if if one.scenario == FREE_ATTENTION.text), None)
+    free = next((one for one in evidence.base.what_if if one.scenario == FREE_ATTENTION.text and one.step_ms), None)
     most = None if free is None else free.gain if evidence.basis == "true" else free.gain_high
     measured = share_of(-evidence.step_change_ms, evidence.after.step_ms)
     if most is None or (evidence.noise.significant and measured > most):

@@ -34,8 +34,8 @@ _COLLECTING_REMEDY = (
     "in the same step."
 )
 _PACKING_REMEDY = (
-    "Attention grows with the square of a length, so balance the sum of squared lengths between ranks, and not their "
-    "tokens."
+    "Attention grows with the square of a length, so balance the sum of squared lengths between ranks, also where "
+    "sequences are packed to equal numbers of tokens."
 )
 _SENDING_REMEDY = (
     "These ranks send to one another. In a pipeline, move layers between the stages; in ring attention, give each "

@@ -1,6 +1,7 @@
 """The step of a whole job, under a scenario."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -72,4 +73,4 @@ class FocusedReplay:
             return pace
         dispatch = own_prior.dispatch * pace.dispatch / self._prior.dispatch
         data = own_prior.data * pace.data / self._prior.data if self._prior.data else own_prior.data
-        return Pace(dispatch, data, pace.rest)
+        return replace(pace, dispatch=dispatch, data=data)
