@@ -8,9 +8,9 @@ from pathlib import Path
 
 from workloads import DEVICE, GptTraining, Step, as_cuda_graph, loading, logging_gradients, reading_loss, vit
 
-from traceattn.capture.demo.training import job
-from traceattn.capture.options import Options
-from traceattn.capture.recorder import record_steps
+from traceattn.recorder.demo.training import job
+from traceattn.recorder.options import Options
+from traceattn.recorder.recorder import record_steps
 
 Pair = tuple[Step, Step]
 

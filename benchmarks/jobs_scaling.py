@@ -19,11 +19,11 @@ from pathlib import Path
 import psutil
 from tiling import write_tiled
 
-from traceattn.explain.settings import Settings
-from traceattn.explain.summarising import summarise
 from traceattn.job.assembling import study_job
 from traceattn.job.members import members_of
-from traceattn.kineto.reader import read_trace
+from traceattn.replay.settings import Settings
+from traceattn.report.summarising import summarise
+from traceattn.trace.reader import read_trace
 
 MOST_SLOWDOWN = 1.5
 MOST_MEMORY_MB = 300

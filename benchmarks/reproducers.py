@@ -9,7 +9,7 @@ import sys
 from contextlib import redirect_stdout, suppress
 from pathlib import Path
 
-from traceattn.api.repro import reproducer
+from traceattn.api.sharing import reproducer
 
 SAMPLES = Path(__file__).resolve().parent.parent / "sample_traces"
 NAMES = (

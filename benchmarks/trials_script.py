@@ -127,7 +127,7 @@ class Decoder(nn.Module):
     """Passes SDPA a causal mask, or else a fixed bias that is a permuted view, as T5's is."""
 
     def __init__(self, layers: int, length: int, biased: bool, changes: set[str]) -> None:
-        from traceattn.capture.demo.vit import Block
+        from traceattn.recorder.demo.vit import Block
 
         super().__init__()
         self.changes = changes

@@ -57,9 +57,9 @@ def take_turn() -> None:
         return export(profile, path)
 
     torch.profiler.profile.export_chrome_trace = release_and_export
-    if companion := sys.modules.get("traceattn.capture.trying.companion"):
+    if observer := sys.modules.get("traceattn.recorder.trial.observer"):
         # Waiting for a turn is no part of a fix's one-off cost.
-        companion.time = SimpleNamespace(monotonic=lambda: time.monotonic() - _waited_s)
+        observer.time = SimpleNamespace(monotonic=lambda: time.monotonic() - _waited_s)
     acquire(is_urgent="TURNS_URGENT" in os.environ)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from traceattn.capture.demo.vit import VIT_FOR_CPU, VIT_S16, Block, VitTraining, only
+from traceattn.recorder.demo.vit import VIT_FOR_CPU, VIT_S16, Block, VitTraining, only
 
 Step = Callable[[], object]
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
@@ -82,7 +82,7 @@ def as_cuda_graph(step: Step) -> Step:
 
 
 def logging_gradients(step: Step, model: nn.Module, *, wait: bool) -> Step:
-    """Take each gradient's norm after the step. With `wait`, read each at once; else leave it on the device."""
+    """ProfileRun each gradient's norm after the step. With `wait`, read each at once; else leave it on the device."""
 
     def logged() -> None:
         step()

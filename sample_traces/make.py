@@ -19,10 +19,10 @@ from pathlib import Path
 
 import torch
 
-from traceattn.capture.demo.training import run_demo
-from traceattn.capture.demo.vit import only
-from traceattn.capture.options import Options
-from traceattn.capture.recorder import record_steps
+from traceattn.recorder.demo.training import run_demo
+from traceattn.recorder.demo.vit import only
+from traceattn.recorder.options import Options
+from traceattn.recorder.recorder import record_steps
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path.insert(0, str(ROOT / "benchmarks"))

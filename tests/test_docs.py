@@ -7,10 +7,10 @@ import pytest
 from nbclient import NotebookClient
 
 import traceattn
+from traceattn.benchmark.records import BenchRow
+from traceattn.causes.registry import FIXES
 from traceattn.cli import program
-from traceattn.explain.fixes import FIXES
-from traceattn.results.benchmark import BenchRow
-from traceattn.results.terms import PARTS
+from traceattn.waits.parts import PARTS
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
@@ -99,10 +99,7 @@ def test_every_column_key_and_code_is_documented(loaded):
         )
         == []
     )
-    source = "".join(
-        path.read_text(encoding="utf-8")
-        for path in [*ROOT.glob("traceattn/explain/**/*.py"), *ROOT.glob("traceattn/api/*.py")]
-    )
+    source = "".join(path.read_text(encoding="utf-8") for path in [*ROOT.glob("traceattn/**/*.py")])
     codes = re.findall(r'(?:code=|_finding\(\s*|_note\(\s*|advise\(\s*study,\s*|summary, )"([a-z0-9-]+)"', source)
     assert len(codes) > 60
     named = [*codes, *FIXES, *(fix.code for fix in FIXES.values())]

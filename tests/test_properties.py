@@ -8,7 +8,7 @@ from paper import ALL_REDUCE, FLASH_FORWARD, GEMM, ORIGIN_US, POINTWISE, Paper, 
 import traceattn
 from traceattn.replay import simulation
 from traceattn.replay.costs import Pace
-from traceattn.replay.scenarios import Scenario
+from traceattn.replay.edits import UNCHANGED
 
 kinds = st.sampled_from(["attention", "cudnn", "matmul", "pointwise", "item", "data"])
 entries = st.tuples(kinds, st.integers(10, 3000), st.integers(1, 3000))
@@ -76,7 +76,7 @@ def test_the_parts_add_up(paper, step_ms):
 def test_an_unchanged_replay_gives_the_step_back(program):
     # The closing sync makes every traced step the steady one.
     study = simulate([*program, ("item", 10, 0)]).load()._study
-    assert simulation.simulate(pickle.loads(pickle.dumps(study.plan)), Scenario(), Pace()) == pytest.approx(
+    assert simulation.simulate(pickle.loads(pickle.dumps(study.plan)), UNCHANGED, Pace()) == pytest.approx(
         study.traced.ms, rel=0.01, abs=0.002
     )
 

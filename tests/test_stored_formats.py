@@ -8,9 +8,9 @@ import msgspec
 import pytest
 
 import traceattn
-from traceattn.formats.recording import FORMAT_VERSION
-from traceattn.kineto.reader import read_trace
-from traceattn.results.report import SCHEMA
+from traceattn.report.records import SCHEMA
+from traceattn.trace.formats.recording import FORMAT_VERSION
+from traceattn.trace.reader import read_trace
 
 FORMATS = Path(__file__).with_name("formats")
 

@@ -1,7 +1,7 @@
 import pytest
 
-from traceattn.results.advice import Prediction
-from traceattn.results.wording import predicted_gain
+from traceattn.causes.finding import predicted_gain
+from traceattn.replay.prediction import Prediction
 
 
 @pytest.mark.parametrize(("high", "said"), [(0.18, "-23% to 18%"), (-0.1, "-15%")])

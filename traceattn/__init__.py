@@ -8,9 +8,8 @@ from traceattn.version import __version__
 
 if TYPE_CHECKING:
     from traceattn.api.benchmark import Benchmark, bench
-    from traceattn.api.comparison import Comparison, compare
+    from traceattn.api.comparison import Comparison, Ranking, compare
     from traceattn.api.loading import load
-    from traceattn.api.ranking import Ranking
     from traceattn.api.recording import record, recording
     from traceattn.api.report import Report
     from traceattn.api.sharing import share
@@ -40,7 +39,7 @@ _HOMES = {
     "Comparison": "comparison",
     "compare": "comparison",
     "load": "loading",
-    "Ranking": "ranking",
+    "Ranking": "comparison",
     "record": "recording",
     "recording": "recording",
     "Report": "report",

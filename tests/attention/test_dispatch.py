@@ -6,8 +6,8 @@ from paper import Paper
 from traceattn.attention.dispatch import alternatives, with_recorded_mask
 from traceattn.attention.obstacles import CUDNN, EFFICIENT, FLASH, Platform, obstacles_to
 from traceattn.attention.shape import AttentionMask, Shape
-from traceattn.formats.recording import Recorded, SdpaCall
-from traceattn.kineto.header import Device
+from traceattn.trace.formats.recording import Recorded, SdpaCall
+from traceattn.trace.header import Device
 
 H100, L4, MI300 = Device("H100", (9, 0)), Device("L4", (8, 9)), Device("MI300X")
 CALL = {"batch": 2, "heads": 8, "kv_heads": 8, "q_len": 128, "kv_len": 128, "head_dim": 64, "v_head_dim": 64}

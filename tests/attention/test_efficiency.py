@@ -3,8 +3,8 @@ from paper import CUDNN_FORWARD, FLASH_FORWARD, FP32, GEMM, Paper, codes
 
 from traceattn.attention.flops import count_flops
 from traceattn.attention.shape import Shape
-from traceattn.formats.recording import Recorded, VarlenCall
-from traceattn.hardware.peaks import peak_of
+from traceattn.cost.gpus import peak_of
+from traceattn.trace.formats.recording import Recorded, VarlenCall
 
 SQUARE = {"batch": 2, "heads": 8, "q_len": 1000, "kv_len": 1000, "head_dim": 64, "v_head_dim": 64, "causal": False}
 PER_SCORE = 4 * 2 * 8 * 64

@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from paper import FLASH_FORWARD, GEMM, Paper, codes
 
 from traceattn.attention.implementations import IMPLEMENTATIONS
-from traceattn.attention.kernel_names import role_of, short_name
-from traceattn.attention.prefilter import may_match
+from traceattn.attention.kernel_names import may_match, role_of, short_name
 from traceattn.attention.regions import known_ops
 
 PARTS = ("forward", "backward", "before_forward", "after_forward", "before_backward", "after_backward")

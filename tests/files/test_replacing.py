@@ -9,7 +9,7 @@ from paper import simulate
 import traceattn
 from traceattn import TraceError
 from traceattn.api.outputs import refuse_to_replace_foreign
-from traceattn.api.repro import reproducer
+from traceattn.api.sharing import reproducer
 
 NOTE = "Ask about this on Monday.\n"
 FOREIGN = {

@@ -8,7 +8,7 @@ import pytest
 
 import traceattn
 from traceattn import TraceError
-from traceattn.kineto import limits
+from traceattn.trace import limits
 
 ODD_VALUES = [0, -1, 1e308, -1e308, 1e-320, 1e-20, 1e11, 2**39, 10**30, 0.5, None, [], {}, "", "x", True]
 REMOVED = object()

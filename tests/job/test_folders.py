@@ -12,7 +12,7 @@ from paper import Paper, codes
 from paper_jobs import InThisProcess, data_parallel, late, run_job, save_job
 
 import traceattn
-from traceattn.kineto import source
+from traceattn.trace import source
 
 
 def papers(**options):

@@ -8,9 +8,9 @@ from paper import Paper, codes
 from paper_jobs import Meet, Work, data_parallel, late, load_job, pipeline, ring, run_job, step_ms
 
 from traceattn.replay import plan
-from traceattn.replay.costs import Edit
+from traceattn.replay.edits import Edit
 from traceattn.replay.joint.edits import Carrier, edit_at
-from traceattn.replay.joint.evening import median_of_others
+from traceattn.replay.joint.no_straggler import median_of_others
 
 
 @pytest.mark.parametrize("fields", [True, False])

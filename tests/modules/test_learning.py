@@ -10,20 +10,20 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import traceattn
-from traceattn.capture.learning.backward_graph import Node, forward_nodes_of
-from traceattn.capture.learning.matching import match
-from traceattn.kineto.reader import read_trace
+from traceattn.recorder.attribution.backward_graph import Node, forward_nodes_of
+from traceattn.recorder.attribution.origins import match
+from traceattn.trace.reader import read_trace
 
 torch = pytest.importorskip("torch")
 
 from torch import nn  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
-from traceattn.capture.learning import lesson  # noqa: E402
-from traceattn.capture.learning.files import Owner, owner_and_name  # noqa: E402
-from traceattn.capture.learning.graph_ops import NODES_MARKER, UNKNOWN_OP, read_capture, stored_graph  # noqa: E402
-from traceattn.capture.learning.observer import Observed, observing  # noqa: E402
-from traceattn.capture.masks import mask_kind  # noqa: E402
+from traceattn.recorder.attribution import extra_step as lesson  # noqa: E402
+from traceattn.recorder.attribution.files import Owner, owner_and_name  # noqa: E402
+from traceattn.recorder.attribution.graph_ops import NODES_MARKER, UNKNOWN_OP, read_capture, stored_graph  # noqa: E402
+from traceattn.recorder.attribution.observer import Observed, observing  # noqa: E402
+from traceattn.recorder.masks import mask_kind  # noqa: E402
 
 
 def here():
@@ -234,7 +234,7 @@ def test_a_line_that_runs_the_whole_training_gives_way_to_the_librarys(tmp_path)
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_process_that_is_forked_during_the_extra_step_is_not_traced():
-    with lesson.Lesson().learning():
+    with lesson.ExtraStep().learning():
         if not (child := os.fork()):
             os._exit(0 if sys.gettrace() is None else 1)
     assert os.waitpid(child, 0)[1] == 0

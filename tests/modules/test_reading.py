@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from paper import BACKWARD_THREAD, FLASH_FORWARD, GEMM, HOST, MAIN_THREAD, ORIGIN_US, POINTWISE, Paper
 
 import traceattn
-from traceattn.formats.recording import Module
 from traceattn.timeline.module_tree import ModuleTree, short_path
 from traceattn.timeline.stacks import Owner, read_frame
+from traceattn.trace.formats.recording import Module
 
 
 def two_blocks(paper, around_block=lambda *_: None):

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from traceattn.capture.scratch.guards import landlock_version
-from traceattn.capture.scratch.holding import holding_writes
-from traceattn.capture.scratch.layout import LAYOUT_VARIABLE
-from traceattn.capture.script.runner import STARTUP_FOLDER
+from traceattn.recorder.scratch.guards import landlock_version
+from traceattn.recorder.scratch.holding import holding_writes
+from traceattn.recorder.scratch.layout import LAYOUT_VARIABLE
+from traceattn.recorder.script.runner import STARTUP_FOLDER
 
 # In a user namespace with no mapping, a further namespace is refused, as it is in a default Docker container.
 NO_MOUNTS = ["unshare", "--user"]

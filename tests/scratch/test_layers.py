@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from traceattn.capture.scratch import places
-from traceattn.capture.scratch.file_calls import LARGE_FILE_BYTES
-from traceattn.capture.scratch.writes import HeldBack
+from traceattn.recorder.scratch import places
+from traceattn.recorder.scratch.file_calls import LARGE_FILE_BYTES
+from traceattn.recorder.scratch.writes import HeldBack
 
 HERE = Path(__file__).parent
 WHOLE = ["all", "all without root", "all where nothing can be mounted"]
@@ -80,7 +80,7 @@ def test_an_unknown_writer_is_held_back_or_fails(held, setting, succeeds, finish
 
 def test_read_only_mounts_guard_what_no_overlay_covers(tmp_path, prefix_for, finished_run, checksums):
     program = f"""
-from traceattn.capture.scratch import layout, mounts
+from traceattn.recorder.scratch import layout, mounts
 mounts.enter_namespace(layout.Layout({str(tmp_path)!r}, "", ["/dev", "/proc"], [], overlay=False), "user-namespace")
 {NATIVE_DAMAGE}"""
     before = checksums(tmp_path)
@@ -158,8 +158,8 @@ def test_a_cache_that_holds_the_working_folder_is_not_written_through(tmp_path, 
 
 def test_a_process_that_a_daemon_starts_holds_itself_back(held, finished_run, checksums, tmp_path, prefix_for):
     """As under srun: it gets the environment, and neither the namespace nor Landlock."""
-    from traceattn.capture.scratch.holding import holding_writes
-    from traceattn.capture.script.runner import STARTUP_FOLDER
+    from traceattn.recorder.scratch.holding import holding_writes
+    from traceattn.recorder.script.runner import STARTUP_FOLDER
 
     prefix_for("landlock alone")
     before = checksums(".")

@@ -10,10 +10,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from traceattn.capture.scratch.remotes import tracker_environment
+from traceattn.recorder.scratch.remotes import tracker_environment
 
 SWITCH_OFF = """
-from traceattn.capture.scratch.remotes import switch_off_remotes
+from traceattn.recorder.scratch.remotes import switch_off_remotes
 switch_off_remotes(FOLDER, notes.append)
 """
 

@@ -1,7 +1,7 @@
 import pytest
 from paper import GEMM, POINTWISE, Paper, codes
 
-from traceattn.timeline.serving import serving_phase
+from traceattn.timeline.host_names import serving_phase
 
 VLLM = ("execute_context_2(900)_generation_0(0)", "execute_context_0(0)_generation_8(8)")
 SGLANG = ("step[EXTEND bs=2 toks=900]", "step[DECODE bs=8]")

@@ -9,16 +9,16 @@ from traceattn.api.loading import load
 from traceattn.api.progress import progress_bar
 from traceattn.api.report import Report, study_of
 from traceattn.api.result import Result, data_frame, summary_of
-from traceattn.capture.bench import run_bench
-from traceattn.capture.requirements import require_torch
+from traceattn.benchmark.rating import problems_like, summarise_bench
+from traceattn.benchmark.records import BenchRow, BenchSummary
 from traceattn.errors import TraceError
-from traceattn.explain.benchmark import problems_like, summarise_bench
-from traceattn.explain.frames.columns import struct_table
-from traceattn.explain.settings import Settings
-from traceattn.formats.benchmark import Problem
+from traceattn.recorder.bench import run_bench
+from traceattn.recorder.requirements import require_torch
 from traceattn.render.benchmark import bench_document
 from traceattn.render.document import Document
-from traceattn.results.benchmark import BenchRow, BenchSummary
+from traceattn.replay.settings import Settings
+from traceattn.report.tables import struct_table
+from traceattn.trace.formats.benchmark import Problem
 
 if TYPE_CHECKING:
     import pandas as pd

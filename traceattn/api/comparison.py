@@ -1,4 +1,4 @@
-"""`traceattn.compare`."""
+"""`traceattn.compare`, and its results for two runs and for several."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,19 +9,74 @@ from typing import TYPE_CHECKING, Any, TypedDict, overload
 import msgspec
 
 from traceattn.api.loading import Loadable, load
-from traceattn.api.ranking import Ranking
 from traceattn.api.report import Report, has_events, study_of
 from traceattn.api.result import Result, data_frame, inputs_of, set_inputs, summary_of
+from traceattn.comparison import gates
+from traceattn.comparison.compare import compare_summaries
+from traceattn.comparison.ranking import against_first, rank_runs
+from traceattn.comparison.records import CallPair, ComparisonSummary, OpChange, RankedRun, RankingSummary, Reason
+from traceattn.comparison.waterfall import waterfall
 from traceattn.errors import TraceError
-from traceattn.explain import gates
-from traceattn.explain.comparing.compare import compare_summaries
-from traceattn.explain.comparing.waterfall import waterfall
-from traceattn.explain.frames.columns import struct_table
-from traceattn.explain.study import Study
 from traceattn.render.comparison import comparison_document
 from traceattn.render.document import Document
-from traceattn.results.comparison import CallPair, ComparisonSummary, OpChange, Reason
-from traceattn.results.report import Summary
+from traceattn.render.ranking import ranking_document
+from traceattn.replay.study import Study
+from traceattn.report.records import Summary
+from traceattn.report.tables import struct_table
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+class Ranking(Result):
+    """Get one from `traceattn.compare`, with three or more runs or a dict of them."""
+
+    def __init__(self, summaries: Sequence[Summary]) -> None:
+        self._comparisons = against_first(summaries)
+        self._summary: RankingSummary = rank_runs(summaries, self._comparisons)
+
+    @cached_property
+    def runs(self) -> "pd.DataFrame":
+        """A row for each run, the fastest first."""
+        return data_frame(struct_table(self._summary.runs, RankedRun))
+
+    def fail_if_slower(self, percent: float) -> str:
+        """The gate of a `Comparison`, for every run against the first."""
+        return gates.fail_if_any_slower(self._comparisons[1:], percent)
+
+    def plot(self) -> Any:
+        """Each run's step with its noise, in the order given, as a plotly figure."""
+        from traceattn.render.figures.comparison import ranking_figure
+
+        return ranking_figure(self._summary)
+
+    def _document(self) -> Document:
+        return ranking_document(self._summary)
+
+    def _figures(self) -> list[Any]:
+        return [self.plot()]
+
+
+class Variants(dict[str, Report]):
+    """A dict of reports, which displays as their ranking."""
+
+    def _ranking(self) -> Ranking | None:
+        """Made anew each time, since a dict can be changed."""
+        can_rank = len(self) > 1 and all(isinstance(report, Report) for report in self.values())
+        return compare(self) if can_rank else None
+
+    def __repr__(self) -> str:
+        ranking = self._ranking()
+        return super().__repr__() if ranking is None else repr(ranking)
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        """IPython would otherwise print it as any dict."""
+        printer.text(repr(self))
+
+    def _repr_html_(self) -> str | None:
+        ranking = self._ranking()
+        return None if ranking is None else ranking._repr_html_()
+
 
 if TYPE_CHECKING:
     import pandas as pd

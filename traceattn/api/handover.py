@@ -11,7 +11,7 @@ from unittest.mock import patch
 
 from traceattn.errors import TraceError
 from traceattn.files import atomic_write
-from traceattn.kineto.source import Source
+from traceattn.trace.source import Source
 
 
 def open_in_hta(files: Sequence[tuple[int, str]]) -> Any:

@@ -12,16 +12,17 @@ from traceattn.api.report import Report, add_note, keep_alive
 from traceattn.api.result import set_inputs
 from traceattn.api.saved import read_saved_report
 from traceattn.attention.finder import UserRules
+from traceattn.causes.advisor import Advisor
+from traceattn.causes.finding import Finding
+from traceattn.causes.registry import parse_scenario
 from traceattn.errors import TraceError
-from traceattn.explain.settings import Settings
-from traceattn.explain.study import Study
-from traceattn.explain.summarising import summarise
-from traceattn.kineto.locations import file_name, find_traces
-from traceattn.kineto.reader import NoEventsError, Trace, read_trace
-from traceattn.kineto.source import Progress
-from traceattn.replay.scenarios import parse_scenario
-from traceattn.results.advice import Finding
+from traceattn.replay.settings import Settings
+from traceattn.replay.study import Study
+from traceattn.report.summarising import summarise
 from traceattn.timeline.partition import split_trace
+from traceattn.trace.locations import file_name, find_traces
+from traceattn.trace.reader import NoEventsError, Trace, read_trace
+from traceattn.trace.source import Progress
 
 SHARED_PAIR = ("#base.json.gz", "#new.json.gz")  # the members of an archive that `share` made of two traces
 
@@ -98,7 +99,7 @@ def _texts(value: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def _load_profile(profile: Profile, settings: Settings) -> Report:
-    from traceattn.capture.exporting import export_profile
+    from traceattn.recorder.exporting import export_profile
 
     scratch = tempfile.TemporaryDirectory(prefix="traceattn-")
     path = Path(scratch.name) / "profile.json"
@@ -129,7 +130,12 @@ def _load_file(location: str, name: str, settings: Settings, progress: Progress 
         return _load_merged_job(location, parts, name, settings)
     study = Study(parts[0], settings)
     rank = parts[0].header.rank  # a trace that states none is the only rank of its run
-    return Report(summarise(study, name), study, [(0 if rank is None else rank, location)])
+    return _report(study, name, [(0 if rank is None else rank, location)])
+
+
+def _report(study: Study, name: str, files: Sequence[tuple[int, str]]) -> Report:
+    advisor = Advisor(study)
+    return Report(summarise(advisor, name), advisor, files)
 
 
 def _load_job(
@@ -142,7 +148,7 @@ def _load_job(
     if not members:
         raise TraceError(f"{named}: no file here is a usable trace. {' '.join(unreadable[:3])}".strip())
     job = study_job(members, unreadable, lambda member: _read_parts(member.location, progress)[member.part], settings)
-    return Report(summarise(job.study, name), job.study, job.files)
+    return _report(job.study, name, job.files)
 
 
 def _load_merged_job(location: str, parts: list[Trace], name: str, settings: Settings) -> Report:
@@ -150,7 +156,7 @@ def _load_merged_job(location: str, parts: list[Trace], name: str, settings: Set
     from traceattn.job.members import members_of
 
     job = study_job(members_of(location, parts, settings), [], lambda member: parts[member.part], settings)
-    return Report(summarise(job.study, name), job.study, job.files)
+    return _report(job.study, name, job.files)
 
 
 EXAMPLE = Path(__file__).with_name("example.json.xz")

@@ -10,16 +10,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, overload
 
-from traceattn.capture.destination import file_suffix
-from traceattn.capture.options import Options, OptionValues
-from traceattn.capture.requirements import require_torch
 from traceattn.errors import TraceError
+from traceattn.recorder.destination import file_suffix
+from traceattn.recorder.options import Options, OptionValues
+from traceattn.recorder.requirements import require_torch
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from traceattn.api.report import Report
-    from traceattn.capture.recorder import Recorder
+    from traceattn.recorder.recorder import Recorder
 
 Step = Callable[[], object]
 Destination = str | os.PathLike[str]
@@ -58,7 +58,7 @@ def record(
     """
     settings = recording_options(options)
     from traceattn.api.report import keep_alive
-    from traceattn.capture.recorder import record_steps
+    from traceattn.recorder.recorder import record_steps
 
     scratch = None if path is not None else tempfile.TemporaryDirectory(prefix="traceattn-")
     target = Path(scratch.name if scratch else path or "")
@@ -69,7 +69,7 @@ def record(
         keep_alive(report, scratch)
     if not isinstance(step, Mapping):
         return reports[""]
-    from traceattn.api.variants import Variants
+    from traceattn.api.comparison import Variants
 
     return Variants(reports)
 
@@ -111,7 +111,7 @@ class Recording:
 def recording(path: Destination = "traces", **options: "Unpack[OptionValues]") -> Iterator[Recording]:
     """Record an existing loop, which calls `step()` on the result after each step. The options are `record`'s."""
     settings = recording_options(options)
-    from traceattn.capture.recorder import Recorder
+    from traceattn.recorder.recorder import Recorder
 
     with Recorder(Path(path), settings) as recorder:
         yield Recording(recorder)

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from traceattn.api.result import Result, data_frame
+from traceattn.causes.advisor import Advisor
+from traceattn.causes.finding import Finding
+from traceattn.causes.registry import parse_scenario
 from traceattn.errors import TraceError
-from traceattn.explain.catalogue import Catalogue, catalogue_of
-from traceattn.explain.frames.columns import struct_table
-from traceattn.explain.study import Study
-from traceattn.job.frames import ranks_table
 from traceattn.render.document import Document
 from traceattn.render.report import report_document
-from traceattn.replay.scenarios import parse_scenario
-from traceattn.results.advice import Finding, Prediction
-from traceattn.results.job import Collective
-from traceattn.results.modules import LayerTime
-from traceattn.results.report import Summary
+from traceattn.replay.job import Collective
+from traceattn.replay.prediction import Prediction
+from traceattn.replay.study import Study
+from traceattn.report.catalogue import Catalogue, catalogue_of
+from traceattn.report.records import LayerTime, Summary
+from traceattn.report.tables import ranks_table, struct_table
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -30,9 +30,10 @@ _TABLES = ("steps", "attention", "calls", "kernels", "ops", "waits", "layers", "
 class Report(Result):
     """Get one from `traceattn.load` or `traceattn.record`. docs/python.md describes the DataFrames' columns."""
 
-    def __init__(self, summary: Summary, study: Study | None, files: Sequence[tuple[int, str]] = ()) -> None:
+    def __init__(self, summary: Summary, advisor: Advisor | None, files: Sequence[tuple[int, str]] = ()) -> None:
         self._summary: Summary = summary
-        self._study = study  # None in a report read back from JSON
+        self._advisor = advisor  # None in a report read back from JSON
+        self._study = study = advisor.study if advisor else None
         self._studies = [study] if study else []
         self._files = files  # each rank with its location
         self._inputs = [location for _, location in files]
@@ -40,11 +41,15 @@ class Report(Result):
 
     @property
     def _events(self) -> Study:
-        if self._study is None:
+        return self._predicting.study
+
+    @property
+    def _predicting(self) -> Advisor:
+        if self._advisor is None:
             raise TraceError(
                 f"{self._summary.source}: a saved report holds figures but no events. Load its trace for this."
             )
-        return self._study
+        return self._advisor
 
     @property
     def bound(self) -> str:
@@ -59,42 +64,42 @@ class Report(Result):
     @cached_property
     def steps(self) -> "pd.DataFrame":
         """A row for each traced step, with its budget."""
-        from traceattn.explain.frames.waits import steps_table
+        from traceattn.report.tables import steps_table
 
         return data_frame(steps_table(self._events))
 
     @cached_property
     def attention(self) -> "pd.DataFrame":
         """A row for each backend, shape and phase."""
-        from traceattn.explain.frames.attention import attention_table
+        from traceattn.report.tables import attention_table
 
         return data_frame(attention_table(self._summary))
 
     @cached_property
     def calls(self) -> "pd.DataFrame":
         """A row for each single attention call."""
-        from traceattn.explain.frames.attention import calls_table
+        from traceattn.report.tables import calls_table
 
         return data_frame(calls_table(self._events))
 
     @cached_property
     def kernels(self) -> "pd.DataFrame":
         """A row for each single kernel, copy and memset."""
-        from traceattn.explain.frames.kernels import kernels_table
+        from traceattn.report.tables import kernels_table
 
         return data_frame(kernels_table(self._events))
 
     @cached_property
     def ops(self) -> "pd.DataFrame":
         """A row for each single op that the model or autograd called."""
-        from traceattn.explain.frames.ops import ops_table
+        from traceattn.report.tables import ops_table
 
         return data_frame(ops_table(self._events))
 
     @cached_property
     def waits(self) -> "pd.DataFrame":
         """A row for each stretch in which the device was idle, with its cause."""
-        from traceattn.explain.frames.waits import waits_table
+        from traceattn.report.tables import waits_table
 
         return data_frame(waits_table(self._events))
 
@@ -106,14 +111,14 @@ class Report(Result):
     @cached_property
     def modules(self) -> "pd.DataFrame":
         """A row for each module; empty unless the trace is a recording or has stacks."""
-        from traceattn.explain.frames.modules import modules_table
+        from traceattn.report.tables import modules_table
 
         return data_frame(modules_table(self._events))
 
     @cached_property
     def memory(self) -> "pd.DataFrame":
         """A row for each allocation and each free; empty unless memory was recorded."""
-        from traceattn.explain.frames.modules import memory_table
+        from traceattn.report.tables import memory_table
 
         return data_frame(memory_table(self._events))
 
@@ -143,7 +148,7 @@ class Report(Result):
         """Predict the step after all of these changes: `what_if(attention=2)`, `what_if("fused=4", "no-sync")`."""
         text = ",".join([*scenarios, *(f"{part}={speedup}" for part, speedup in speedups.items())])
         saved = next((one for one in self._summary.what_if if one.scenario == text), None)
-        return saved or self._events.predict(parse_scenario(text))
+        return saved or self._predicting.predict(parse_scenario(text))
 
     def plot(self, kind: str = "budget", *, step: int = 0) -> Any:
         """A plotly figure.
@@ -151,21 +156,19 @@ class Report(Result):
         `kind` is `budget`, `waiting`, `speedup`, `calls`, `efficiency`, `roofline` or `modules`, or the `timeline` or
         `memory` of one `step`.
         """
-        from traceattn.explain.frames.modules import memory_curve
-        from traceattn.explain.frames.waits import steps_table
-        from traceattn.explain.plot_data import speedup_curve, step_lanes
-        from traceattn.explain.roofline_plot import roofline_plot
         from traceattn.render.figures.attention import calls_figure, efficiency_figure
-        from traceattn.render.figures.budget import budget_figure, speedup_figure
-        from traceattn.render.figures.job import naming_rank, waiting_figure
+        from traceattn.render.figures.budget import budget_figure, naming_rank, speedup_figure, waiting_figure
         from traceattn.render.figures.modules import memory_figure, modules_figure
         from traceattn.render.figures.roofline import roofline_figure
         from traceattn.render.figures.timeline import timeline_figure
+        from traceattn.report.plot_data import speedup_curve, step_lanes
+        from traceattn.report.roofline_plot import roofline_plot
+        from traceattn.report.tables import memory_curve, steps_table
 
         makers: dict[str, Callable[[], Any]] = {
             "budget": lambda: budget_figure(self._summary, steps_table(self._study) if self._study else None),
             "timeline": lambda: timeline_figure(step_lanes(self._events, step), step),
-            "speedup": lambda: speedup_figure(speedup_curve(self._events)),
+            "speedup": lambda: speedup_figure(speedup_curve(self._predicting)),
             "waiting": lambda: waiting_figure(self._summary),
             "calls": lambda: calls_figure(self._summary),
             "efficiency": lambda: efficiency_figure(self._summary),
@@ -185,7 +188,7 @@ class Report(Result):
             AssertionError: Another backend ran on some rank, or no attention did.
             TraceError: That cannot be judged, as when the trace is cut off.
         """
-        from traceattn.explain import gates
+        from traceattn.comparison import gates
 
         return gates.require_backend(self._summary, backends)
 
@@ -215,6 +218,10 @@ class Report(Result):
 def study_of(report: Report) -> Study:
     """Raises TraceError for a report that was read back from JSON."""
     return report._events
+
+
+def advisor_of(report: Report) -> Advisor:
+    return report._predicting
 
 
 def has_events(report: Report) -> bool:

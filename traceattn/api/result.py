@@ -13,12 +13,12 @@ from traceattn.api.outputs import FORMATS, refuse_to_replace_foreign, result_pat
 from traceattn.errors import TraceError
 from traceattn.files import atomic_write, refuse_to_replace, with_checksum
 from traceattn.render.document import Document
-from traceattn.results.privacy import showable_summary
+from traceattn.trace.privacy import showable_summary
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from traceattn.explain.study import Study
+    from traceattn.replay.study import Study
 
 # Python holds the bytes of a file name that is not UTF-8 as these, and JSON cannot.
 _SURROGATE = re.compile("[\ud800-\udfff]")

@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from traceattn.errors import TraceError
-from traceattn.explain.settings import Settings
-from traceattn.kineto.reader import NoEventsError
-from traceattn.results.report import SCHEMA, Summary
-from traceattn.results.terms import PARTS
+from traceattn.replay.settings import Settings
+from traceattn.report.records import SCHEMA, Summary
+from traceattn.trace.reader import NoEventsError
+from traceattn.waits.parts import PARTS
 
 # No figure lies outside these, and the product or ratio of two that lie within cannot overflow.
 MOST_FIGURE, LEAST_FIGURE = 1e100, 1e-100

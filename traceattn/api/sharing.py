@@ -7,21 +7,52 @@ from contextlib import suppress
 from pathlib import Path
 
 from traceattn.api.comparison import Comparable, StepTimes, compare
-from traceattn.api.loading import SHARED_PAIR, load
-from traceattn.api.outputs import file_path
+from traceattn.api.loading import SHARED_PAIR, is_shared_pair, load
+from traceattn.api.outputs import file_path, refuse_to_replace_foreign
 from traceattn.api.report import Report, study_of
-from traceattn.api.repro import SCRIPT_NAME, both_of_an_archive
 from traceattn.api.result import inputs_of, summary_of
 from traceattn.errors import TraceError
 from traceattn.files import AnyPath, atomic_write, refuse_to_replace, refuse_unwritable, scratch_folder
-from traceattn.kineto.reader import Trace
-from traceattn.kineto.writer import trace_json
-from traceattn.results.wording import counted
+from traceattn.quantities import counted
 from traceattn.sharing.anonymous import names_for
 from traceattn.sharing.excerpt import take_excerpt
 from traceattn.sharing.listing import listing
 from traceattn.sharing.names import Names
 from traceattn.sharing.repro.script import write_script
+from traceattn.trace.locations import find_traces
+from traceattn.trace.reader import Trace
+from traceattn.trace.writer import trace_json
+
+SCRIPT_NAME = "repro.py"
+
+
+def both_of_an_archive(traces: Sequence[str]) -> list[str]:
+    """An archive that `share` made of two traces stands for both."""
+    found = find_traces(traces[0]) if len(traces) == 1 else []
+    return found if is_shared_pair(found) else list(traces)
+
+
+def reproducer(traces: Sequence[str], op: str | None) -> str:
+    return write_script(list(map(study_of, _loaded(traces))), op)
+
+
+def save_reproducer(traces: Sequence[str], op: str | None, output: AnyPath, *, overwrite: bool) -> AnyPath:
+    path = file_path(output, SCRIPT_NAME)
+    refuse_to_replace(path, traces)
+    refuse_unwritable(path)
+    if not overwrite:
+        refuse_to_replace_foreign(path)
+    reports = _loaded(traces)
+    refuse_to_replace(path, [location for report in reports for location in inputs_of(report)])
+    script = write_script(list(map(study_of, reports)), op)
+    with atomic_write(path) as file:
+        file.write(script.encode())
+    return path
+
+
+def _loaded(traces: Sequence[str]) -> list[Report]:
+    return [load(trace) for trace in both_of_an_archive(traces)]
+
 
 ARCHIVE_NAME = "bug.zip"
 REMOVED_NAME = "removed.txt"

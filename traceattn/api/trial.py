@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 from traceattn.api.recording import recording_options
 from traceattn.api.result import Result, data_frame
 from traceattn.api.trial_runs import Trials
-from traceattn.capture.options import OptionValues, Progress, silent
-from traceattn.capture.script.commands import script_command
-from traceattn.capture.script.plan import Plan
 from traceattn.errors import TraceError
-from traceattn.explain.frames.columns import struct_table
-from traceattn.explain.trial.planning import parse_fixes
-from traceattn.formats.trial import DEFAULT_MINUTES
+from traceattn.recorder.options import OptionValues, Progress, silent
+from traceattn.recorder.script.commands import script_command
+from traceattn.recorder.script.plan import Plan
 from traceattn.render.document import Document, printable
 from traceattn.render.trial import trial_document
-from traceattn.results.trial import TrialRow, TrialSummary
+from traceattn.report.tables import struct_table
+from traceattn.trace.formats.trial import DEFAULT_MINUTES
+from traceattn.trials.planning import parse_fixes
+from traceattn.trials.records import TrialRow, TrialSummary
 
 if TYPE_CHECKING:
     import pandas as pd

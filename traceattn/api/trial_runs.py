@@ -8,19 +8,19 @@ from dataclasses import replace
 from traceattn.api.loading import load
 from traceattn.api.report import Report, study_of
 from traceattn.api.result import summary_of
-from traceattn.capture.options import Progress
-from traceattn.capture.scratch.writes import HeldBack
-from traceattn.capture.script.plan import Plan
-from traceattn.capture.trying.running import Start, remove_earlier_runs, start_script
+from traceattn.causes.registry import FIXES
 from traceattn.errors import TraceError
-from traceattn.explain.fixes import FIXES
-from traceattn.explain.trial.inputs import Check, judge_masks
-from traceattn.explain.trial.judging import Run, judge, unmeasured_row
-from traceattn.explain.trial.planning import MOST_ADVISED, Candidate, Fixes, Planner
-from traceattn.explain.trial.signs import read_signs
-from traceattn.explain.trial.summarising import summarise_trials
-from traceattn.results.trial import JOINER, StopCause, TrialRow, TrialSummary
-from traceattn.results.wording import counted, ms
+from traceattn.quantities import counted, ms
+from traceattn.recorder.options import Progress
+from traceattn.recorder.scratch.writes import HeldBack
+from traceattn.recorder.script.plan import Plan
+from traceattn.recorder.trial.running import Start, remove_earlier_runs, start_script
+from traceattn.trials.inputs import Check, judge_masks
+from traceattn.trials.judging import Run, judge, unmeasured_row
+from traceattn.trials.planning import MOST_ADVISED, Candidate, Fixes, Planner
+from traceattn.trials.records import JOINER, StopCause, TrialRow, TrialSummary
+from traceattn.trials.signs import read_signs
+from traceattn.trials.summarising import summarise_trials
 
 # A run has hung once it finishes no step for this many times as long as the whole baseline took.
 HANG_FACTOR = 3

@@ -20,9 +20,9 @@ import numpy as np
 
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import Phase
-from traceattn.kineto.events import Indexes, Mask
 from traceattn.timeline.model import Timeline
 from traceattn.timeline.spans import Spans
+from traceattn.trace.events import Indexes, Mask
 
 Dims = tuple[int, ...]
 

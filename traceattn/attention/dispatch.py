@@ -5,7 +5,7 @@ import msgspec
 
 from traceattn.attention.obstacles import CUDNN, EFFICIENT, FLASH, FUSED_BACKENDS, Obstacle, Platform, obstacles_to
 from traceattn.attention.shape import Shape
-from traceattn.formats.recording import Recorded, SdpaCall
+from traceattn.trace.formats.recording import Recorded, SdpaCall
 
 MATH = "sdpa-math"
 _UNEXPLAINED = "nothing in the trace rules it out, so it was switched off or is later in this torch version's order"

@@ -14,10 +14,10 @@ from traceattn.attention.regions import HostCall, Regions, find_regions, ops_for
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import Phase, read_shape
 from traceattn.errors import TraceError
-from traceattn.kineto.events import Indexes, Ints, Kind, Mask, Rows, numbering
 from traceattn.timeline.categories import Category
 from traceattn.timeline.intervals import pick, total_by
 from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Indexes, Ints, Kind, Mask, Rows, numbering
 
 _CUSTOM = Implementation("custom")
 _BACKWARD_WORD = re.compile(r"(?i)bwd|backward|bprop|grad")

@@ -6,8 +6,8 @@ from msgspec import Struct
 
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import FLEX_BLOCK, Phase
-from traceattn.formats.recording import Recorded
-from traceattn.kineto.inputs import ELEMENT_BYTES
+from traceattn.trace.formats.recording import Recorded
+from traceattn.trace.inputs import ELEMENT_BYTES
 
 DECODE_MAX_QUERIES = 4
 

@@ -8,9 +8,9 @@ import numpy as np
 from msgspec import Struct
 
 from traceattn.attention.shape import Shape
-from traceattn.kineto.inputs import Inputs
 from traceattn.timeline.model import Timeline
 from traceattn.timeline.spans import Spans
+from traceattn.trace.inputs import Inputs
 
 REACH_OPS = 96  # how far from the softmax its matmuls may lie; T5 builds its position bias in between
 

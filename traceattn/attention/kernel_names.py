@@ -1,17 +1,67 @@
 """What a kernel's name says: whose it is, its part in the call, and sometimes head dim, dtype and causality."""
 
 import re
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Literal
 
 from msgspec import Struct
 
-from traceattn.attention.demangling import demangled, is_mangled, qualified_name
 from traceattn.attention.implementations import IMPLEMENTATIONS, LOOK_ALIKES, Implementation
 from traceattn.attention.linear import LINEAR_KERNEL
-from traceattn.attention.prefilter import may_match
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import Phase
+
+_LENGTH = re.compile(r"L?(\d{1,4})")
+
+
+def is_mangled(name: str) -> bool:
+    return name.startswith("_Z")
+
+
+@lru_cache(maxsize=1024)
+def demangled(name: str) -> str:
+    """The name as it is if it cannot be read. The library stops at 4,096 characters, which is why it was chosen:
+    a crafted name of 300 would otherwise expand to terabytes."""
+    if not is_mangled(name) or not name.isascii():
+        return name
+    from multi_demangle import demangle_symbol  # type: ignore[import-untyped]
+
+    return demangle_symbol(name.removesuffix(".kd"))
+
+
+def qualified_name(mangled: str) -> str:
+    """Of a name too long to demangle, what precedes its template arguments: `_ZN2ck6kernelI…` gives `ck::kernel`."""
+    is_nested = mangled.startswith("_ZN")
+    parts, position = [], len("_ZN" if is_nested else "_Z")
+    while length := _LENGTH.match(mangled, position):
+        position = length.end() + int(length[1])
+        parts.append(mangled[length.end() : position])
+        if not is_nested:
+            break
+    return "::".join(part for part in parts if not part.startswith("_GLOBAL__N")) or mangled
+
+
+_ESCAPE_OR_SET = re.compile(r"\\.|\[[^\]]*\]")
+_INNERMOST_GROUP = re.compile(r"\([^()]*\)")
+_MAY_BE_ABSENT = re.compile(r".([?*]|\{[^}]*\})")
+
+
+@cache
+def required_words(pattern: str) -> tuple[str, ...]:
+    """Whatever the pattern matches contains one of these: the longest plain run of each top-level alternative."""
+    if pattern.startswith("(?i)"):
+        return ("",)
+    outline = _ESCAPE_OR_SET.sub(".", pattern)
+    while "(" in outline:
+        outline = _INNERMOST_GROUP.sub(".", outline)
+    alternatives = _MAY_BE_ABSENT.sub(".", outline).split("|")
+    return tuple(max(re.findall(r"[\w:]+", alternative), key=len, default="") for alternative in alternatives)
+
+
+def may_match(pattern: str, name: str) -> bool:
+    """False only if the pattern cannot occur in the name."""
+    return any(map(name.__contains__, required_words(pattern)))
+
 
 Part = Literal["main", "before", "after"]
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from traceattn.kineto.events import Ints, Kind, Mask
 from traceattn.timeline.categories import Category
 from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Ints, Kind, Mask
 
 # From the sources of flash-linear-attention and mamba_ssm, whose kernels vLLM and SGLang ship under the same names.
 _CHUNKED_LAYERS = "abc|comba|dplr|gdn2?|gla|gsa|hgrn|kda|mesa|oja|precond|rwkv|simple_gla|retention|ttt"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import msgspec
 
 from traceattn.attention.shape import Shape
-from traceattn.kineto.header import Device
+from traceattn.trace.header import Device
 
 Version = tuple[int, int]
 

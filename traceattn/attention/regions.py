@@ -10,14 +10,14 @@ from msgspec import Struct
 from traceattn.attention.compiled import find_compiled
 from traceattn.attention.handwritten import find_chains
 from traceattn.attention.implementations import HAND_WRITTEN, IMPLEMENTATIONS, Implementation
-from traceattn.attention.prefilter import may_match
+from traceattn.attention.kernel_names import may_match
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import Op, Phase, flex_phase
-from traceattn.kineto.events import Ints
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.launches import lookup
 from traceattn.timeline.model import Timeline
 from traceattn.timeline.spans import Spans
+from traceattn.trace.events import Ints
 
 ByPhase = dict[Phase, list[int]]
 

@@ -15,7 +15,7 @@ import numpy as np
 from traceattn.attention.finder import Attention, CallKind
 from traceattn.attention.flops import DECODE_MAX_QUERIES
 from traceattn.attention.shape import Shape, SizeRange
-from traceattn.kineto.events import Indexes, numbering
+from traceattn.trace.events import Indexes, numbering
 
 VARYING_SIZES = ("batch", "q_len", "kv_len", "q_tokens", "kv_tokens")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from traceattn.attention.shape import AttentionMask, Shape
-from traceattn.kineto.inputs import Inputs
+from traceattn.trace.inputs import Inputs
 
 Phase = Literal["forward", "backward"]
 Layout = Literal["BHSD", "BSHD", "paged", "flex"]

@@ -8,9 +8,9 @@ from typing import Any
 
 import click
 
-from traceattn.capture.bench.names import BACKENDS
 from traceattn.cli.output import Output, options, with_output
 from traceattn.errors import TraceError
+from traceattn.recorder.bench.names import BACKENDS
 
 MAX_SEQUENCES = 1_000_000
 
@@ -73,7 +73,9 @@ def _functions(references: tuple[str, ...]) -> dict[str, Callable[..., Any]]:
 @click.option("--dtype", multiple=True, callback=_words, metavar="bf16|fp16|fp32", help="Default bf16.")
 @click.option("--causal", is_flag=True)
 @click.option("--mask", is_flag=True, help="Pass the mask as a tensor.")
-@click.option("--like", metavar="TRACE", help="Take the shapes from a trace, and predict its step under each backend.")
+@click.option(
+    "--like", metavar="TRACE", help="ProfileRun the shapes from a trace, and predict its step under each backend."
+)
 @click.option("--step-ms", type=float, metavar="MS", help="That trace's step time without the profiler.")
 @click.option(
     "--backend",

@@ -39,7 +39,7 @@ def _is_time(argument: str, taken: int) -> bool:
 
 def _runs(given: Sequence[str]) -> Sequence[str]:
     from traceattn.api.loading import is_shared_pair
-    from traceattn.kineto.locations import find_traces
+    from traceattn.trace.locations import find_traces
 
     if len(given) > 1:
         return given
@@ -75,7 +75,7 @@ def compare(
     """
     with reading(given, scheduler) as (named, executor):
         from traceattn.api import comparison
-        from traceattn.explain.gates import GateFailedError
+        from traceattn.comparison.gates import GateFailedError
 
         runs = _runs(named)
         if step_ms and len(step_ms) != len(runs):

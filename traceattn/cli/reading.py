@@ -44,7 +44,7 @@ analysis_options = options(
 def reading(traces: Sequence[str], scheduler: str | None) -> Iterator[tuple[list[str], Any]]:
     """The traces to load, and the executor for their ranks. Import the analysis inside, while workers already read."""
     prepare_process()
-    from traceattn.kineto.parallel import reading_early
+    from traceattn.trace.parallel import reading_early
 
     with with_stdin(traces) as named, reading_early(named), rank_executor(scheduler) as executor:
         yield named, executor

@@ -9,11 +9,11 @@ from typing import Any
 
 import click
 
-from traceattn import capture
-from traceattn.capture.options import DEMO_BACKENDS, Options
-from traceattn.capture.script.plan import OPTIMIZER_WAIT_S, Plan
+from traceattn import recorder as capture
 from traceattn.cli.output import UNUSABLE_INPUT, Output, options, tell, with_output
 from traceattn.errors import INTERRUPTED, TraceError
+from traceattn.recorder.options import DEMO_BACKENDS, Options
+from traceattn.recorder.script.plan import OPTIMIZER_WAIT_S, Plan
 
 STOPPED_EXIT_CODES: dict[str | None, int] = {"interrupted": INTERRUPTED, "terminated": 128 + signal.SIGTERM}
 _SCHEDULE = {
@@ -90,8 +90,8 @@ def record(
     Everything after SCRIPT is the script's own. SCRIPT may be a launcher: traceattn record -- torchrun ... train.py
     """
     from traceattn.api.recording import require_torch
-    from traceattn.capture.script.commands import script_command
-    from traceattn.capture.script.runner import run_recorded
+    from traceattn.recorder.script.commands import script_command
+    from traceattn.recorder.script.runner import run_recorded
 
     require_torch()
     # What the script prints would spoil a result that another program reads.
@@ -163,7 +163,7 @@ def demo(
     require_torch()
     from traceattn.api.comparison import compare
     from traceattn.api.loading import load
-    from traceattn.capture.demo.training import run_demo
+    from traceattn.recorder.demo.training import run_demo
 
     with ExitStack() as stack:
         if folder is None:

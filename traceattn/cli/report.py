@@ -46,7 +46,7 @@ def report(
         from traceattn.api.loading import EXAMPLE, load
 
         if require_backend:
-            from traceattn.explain.gates import GateFailedError, check_backend_names
+            from traceattn.comparison.gates import GateFailedError, check_backend_names
 
             check_backend_names(require_backend)
         result = load(named or EXAMPLE, executor=executor, **settings)

@@ -8,7 +8,7 @@ import click
 from traceattn.cli.output import UNUSABLE_INPUT, Output, tell, to_stderr, with_output
 from traceattn.cli.recording import STOPPED_EXIT_CODES, allow_writes_option, schedule_options
 from traceattn.errors import TraceError
-from traceattn.formats.trial import DEFAULT_MINUTES
+from traceattn.trace.formats.trial import DEFAULT_MINUTES
 
 
 @click.command("try", context_settings={"allow_interspersed_args": False})

@@ -5,21 +5,18 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from traceattn.explain.job import Job
-from traceattn.explain.sections.collectives import collective_rows
-from traceattn.explain.sections.communication import with_split
-from traceattn.explain.settings import Settings
-from traceattn.explain.study import Study
 from traceattn.job.cycles import Cycle, match_cycles
 from traceattn.job.joining import Joined, focused_predictor, join_ranks
 from traceattn.job.matching import MismatchError
-from traceattn.job.members import Member
-from traceattn.job.rank_summary import merge_cycles
+from traceattn.job.members import Member, merge_cycles
 from traceattn.job.ranks import Ranks, group_by_rank, without_front_ends
 from traceattn.job.stragglers import find_straggler, shared_steps
-from traceattn.kineto.locations import file_name
-from traceattn.kineto.reader import Trace, join_cycles
-from traceattn.results.job import Rank
+from traceattn.replay.job import Job, Rank
+from traceattn.replay.settings import Settings
+from traceattn.replay.study import Study
+from traceattn.report.collectives import collective_rows, with_split
+from traceattn.trace.locations import file_name
+from traceattn.trace.reader import Trace, join_cycles
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from traceattn.kineto.events import Indexes, Ints, Nanoseconds
+from traceattn.trace.events import Indexes, Ints, Nanoseconds
 
 # Chosen, not measured: well above the error of a GPU's timestamps, and the drift of a quartz clock.
 TIMESTAMP_ERROR_NS = 500_000

@@ -6,15 +6,15 @@ from functools import reduce
 
 import numpy as np
 
-from traceattn.explain.sections.collectives import TimedCalls
 from traceattn.job.matching import Meetings, MismatchError, match_calls
 from traceattn.job.members import Member, renumbered
 from traceattn.job.ranks import Ranks
-from traceattn.kineto.events import Floats, Indexes, Ints, Mask, Nanoseconds
-from traceattn.replay.joint.courses import MatchedCalls
+from traceattn.replay.joint.rank_steps import MatchedCalls
+from traceattn.report.collectives import TimedCalls
 from traceattn.timeline.collective_names import ALL_WAIT, POINT_TO_POINT, RECEIVE, SEND_RECEIVE, UNNAMED
 from traceattn.timeline.collectives import NO_ID, Calls, Message
 from traceattn.timeline.intervals import total_by
+from traceattn.trace.events import Floats, Indexes, Ints, Mask, Nanoseconds
 
 # NCCL's default buffer for each peer (NCCL_BUFFSIZE). What fits can be sent before its receiver is there.
 BUFFERED_BYTES = 4 << 20

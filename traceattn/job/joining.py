@@ -5,18 +5,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from traceattn.explain.study import Study
 from traceattn.job.cycles import Cycle
 from traceattn.job.matching import MismatchError
-from traceattn.replay.joint.courses import plan_course
+from traceattn.quantities import share_of
+from traceattn.replay.edits import UNCHANGED
 from traceattn.replay.joint.edits import sign_work
 from traceattn.replay.joint.network import DeadlockError
-from traceattn.replay.joint.replaying import FocusedReplay, JointReplay
-from traceattn.replay.joint.shortfall import ShortfallPredictor
+from traceattn.replay.joint.rank_steps import plan_rank_steps
+from traceattn.replay.joint.replaying import FocusedReplay, JointReplay, ShortfallPredictor
 from traceattn.replay.pacing import prior_pace
 from traceattn.replay.prediction import Predictor
-from traceattn.replay.scenarios import UNCHANGED
-from traceattn.results.units import share_of
+from traceattn.replay.study import Study
 
 MOST_MISFIT = 0.15  # chosen, not measured: real jobs whose ranks had a GPU each were replayed to within 10%
 
@@ -48,14 +47,14 @@ def _join_cycle(cycle: Cycle) -> Joined | None:
     )
     if not is_planned.any():
         return None
-    courses = []
+    members = []
     for rank, own in zip(ranks, plans, strict=True):
         steps = rank.steps[is_planned]
-        courses.append(plan_course(own, rank.matched, range(steps[0], steps[-1] + 1)))
-    if len({course.plan.steps for course in courses}) > 1 or not all(len(course.plan.work) for course in courses):
+        members.append(plan_rank_steps(own, rank.matched, range(steps[0], steps[-1] + 1)))
+    if len({member.plan.steps for member in members}) > 1 or not all(len(member.plan.work) for member in members):
         return None
     try:
-        replay = JointReplay(plans, courses)
+        replay = JointReplay(plans, members)
     except DeadlockError:
         raise MismatchError("they come in an order in which the ranks would wait for one another for ever") from None
     traced_ms = [rank.member.steps.budget_ms[:, rank.steps[is_planned]].sum(axis=0).mean() for rank in ranks]

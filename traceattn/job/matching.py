@@ -14,9 +14,9 @@ import numpy as np
 from traceattn.job.clocks import Times, can_overlap
 from traceattn.job.overlaps import Overlaps
 from traceattn.job.pairing import pair_by_time
-from traceattn.kineto.events import Indexes, Ints, Mask
 from traceattn.timeline.collective_names import ALL_WAIT, COPY, POINT_TO_POINT, SEND, SEND_RECEIVE
 from traceattn.timeline.collectives import NO_ID, Calls, Message
+from traceattn.trace.events import Indexes, Ints, Mask
 
 _SAME_SIZE_ON_ALL = ("all_reduce", "all_gather", "reduce_scatter", "broadcast", "reduce")
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from traceattn.job.clocks import ODD_SHARE, Times, nearest
-from traceattn.kineto.events import Indexes, Ints, Mask, Nanoseconds
+from traceattn.trace.events import Indexes, Ints, Mask, Nanoseconds
 
 # Chosen, not measured.
 TOGETHER_NS = 20_000  # the two ends of a message finish this close: a few times the latency between two GPUs
@@ -112,7 +112,7 @@ def _chained_offsets_ns(times: Times, members: Sequence[Indexes], stride: int, l
     """What to add to each rank's clock, found from one stage to the next.
 
     A stage's first call receives from the stage before. It ends with one of that stage's calls, or a transfer after one
-    has started. The offset that explains the most calls is taken, since a schedule repeats and a wrong one explains some.
+    has started. The offset that explains the most calls is taken, as a schedule repeats and a wrong one fits some.
     """
     offsets_ns = np.zeros(len(members), np.int64)
     for rank in range(stride, len(members)):

@@ -13,7 +13,7 @@ import numpy as np
 
 from traceattn.job.clocks import ODD_SHARE, Times, can_overlap, nearest, tolerance_ns
 from traceattn.job.overlaps import MAX_OFFSETS_TRIED, Overlaps, pair_by_overlap
-from traceattn.kineto.events import Indexes, Nanoseconds
+from traceattn.trace.events import Indexes, Nanoseconds
 
 # A layout that allows more pairs always explains a little more, so it must cut what is unexplained to this share.
 BETTER_LAYOUT_SHARE = 0.8

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from traceattn.errors import TraceError
 from traceattn.job.members import Member
-from traceattn.kineto.locations import file_name, without_compression
+from traceattn.trace.locations import file_name, without_compression
 
 _CYCLE_FOLDER = re.compile(r"(?i)(iteration|iter|step|cycle)[-_]?\d+(?=[/\\])")  # torchtitan's is iteration_N
 

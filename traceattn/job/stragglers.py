@@ -5,12 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from traceattn.explain.job import Cause, Straggler
 from traceattn.job.cycles import Cycle, RankCycle
-from traceattn.kineto.events import Floats, Indexes, Mask
-from traceattn.replay.joint.evening import median_of_others
-from traceattn.results.terms import PARTS, WORK_PARTS, Part
+from traceattn.replay.job import Excess, Straggler
+from traceattn.replay.joint.no_straggler import median_of_others
 from traceattn.timeline.intervals import total_by
+from traceattn.trace.events import Floats, Indexes, Mask
+from traceattn.waits.parts import PARTS, WORK_PARTS, Part
 
 STRAGGLER_SHARE = 0.05  # of the step: how much longer the other ranks must wait
 UNEXPLAINED_SHARE = 0.1  # the same, where nothing in the late rank's own trace bears it out
@@ -99,13 +99,13 @@ def _excess_ms(time_ms: Floats, late: Indexes) -> Floats:
     return time_ms[late, np.arange(len(late))] - _of_others_ms(time_ms, late)
 
 
-def _cause(steps: SharedSteps, late: Indexes, is_held_up: Mask) -> tuple[Cause, float]:
+def _cause(steps: SharedSteps, late: Indexes, is_held_up: Mask) -> tuple[Excess, float]:
     """What the late ranks spend most extra time on, and how much that is per step."""
 
     def excess_ms(*times_ms: Floats) -> float:
         return float(_excess_ms(np.sum(times_ms, axis=0), late)[is_held_up].sum() / len(late))
 
-    def main_part(whole: Cause, whole_ms: float, parts_ms: dict[Cause, float]) -> tuple[Cause, float]:
+    def main_part(whole: Excess, whole_ms: float, parts_ms: dict[Excess, float]) -> tuple[Excess, float]:
         part = max(parts_ms, key=parts_ms.__getitem__)
         return (part, parts_ms[part]) if parts_ms[part] > MAIN_PART_SHARE * whole_ms > 0 else (whole, whole_ms)
 

@@ -8,12 +8,12 @@ from typing import Any
 
 from traceattn import processes
 from traceattn.errors import TraceError
-from traceattn.explain.settings import Settings
 from traceattn.job.members import Member, members_of
-from traceattn.kineto.locations import absolute, file_name
-from traceattn.kineto.reader import read_trace
-from traceattn.kineto.source import Progress
+from traceattn.replay.settings import Settings
 from traceattn.timeline.partition import split_trace
+from traceattn.trace.locations import absolute, file_name
+from traceattn.trace.reader import read_trace
+from traceattn.trace.source import Progress
 
 FILES_TO_TRY = 32  # from all over a large job. If none of them is usable, the rest are not waited for
 

@@ -1,11 +1,19 @@
 """The layout of a benchmark."""
 
-from traceattn.render.document import Cell, Document, Items, Section, Table, number_cell, sections
-from traceattn.render.sections.cells import findings_list, kernel_cell
-from traceattn.results.advice import Prediction
-from traceattn.results.benchmark import BenchRow, BenchSummary
-from traceattn.results.units import share_of
-from traceattn.results.wording import counted, figure, ms, percent
+from traceattn.benchmark.records import BenchRow, BenchSummary
+from traceattn.quantities import counted, figure, ms, percent, share_of
+from traceattn.render.document import (
+    Cell,
+    Document,
+    Items,
+    Section,
+    Table,
+    findings_list,
+    kernel_cell,
+    number_cell,
+    sections,
+)
+from traceattn.replay.prediction import Prediction
 
 _LEGEND = "TFLOP/s is FlashAttention's count (causal halved, backward 2.5x); model is not halved, with backward 2x."
 

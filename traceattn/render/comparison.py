@@ -3,13 +3,23 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from traceattn.explain.comparing.waterfall import Waterfall, notable_ops, waterfall
-from traceattn.render.document import UNKNOWN, Block, Cell, Document, Items, Section, Table, number_cell, sections
-from traceattn.render.sections.cells import findings_list
+from traceattn.comparison.records import CallPair, ComparisonSummary, OpChange, Run
+from traceattn.comparison.waterfall import Waterfall, notable_ops, waterfall
+from traceattn.quantities import counted, figure, ms, number, signed_ms, times
+from traceattn.render.document import (
+    UNKNOWN,
+    Block,
+    Cell,
+    Document,
+    Items,
+    Section,
+    Table,
+    findings_list,
+    number_cell,
+    sections,
+)
 from traceattn.render.sections.fixes import fixes_section
 from traceattn.render.sections.modules import megabytes
-from traceattn.results.comparison import CallPair, ComparisonSummary, OpChange, Run
-from traceattn.results.wording import counted, figure, ms, number, signed_ms, times
 
 FIRST_SCREEN_LINES = 30
 FIRST_PARTS = 2  # beside attention

@@ -1,10 +1,12 @@
-"""A result as sections and tables, from which every format is written, so that all show the same figures."""
+"""Cells and lists that several layouts share."""
 
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from traceattn.results.terms import WORK_FIXES
+from traceattn.attention.kernel_names import short_name
+from traceattn.causes.finding import Finding
+from traceattn.causes.registry import SCENARIO_NAMES
 
 MAX_TEXT_CHARS = 2000
 UNKNOWN = "?"
@@ -15,8 +17,8 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\
 # What our own sentences put in backticks: commands, flags, attributes and fixes. The sentences also hold names from
 # the trace, whose backticks (MSVC writes `anonymous namespace') must stay as they are.
 _OWN_CODE = re.compile(
-    r"`((?:traceattn|pip install) [\w .&-]+|--[a-z][\w ,=-]*|(?:report|traceattn)\.\w+|no-[a-z-]+|graphs|compare|"
-    + "|".join(WORK_FIXES)
+    r"`((?:traceattn|pip install) [\w .&-]+|--[a-z][\w ,=-]*|(?:report|traceattn)\.\w+|compare|"
+    + "|".join(SCENARIO_NAMES)
     + ")`"
 )
 
@@ -120,3 +122,11 @@ def text_bar(share: float, width: int = 24) -> str:
         return "░" * round(min(-share, 1.0) * width)
     whole, eighths = divmod(round(min(share, 1.0) * width * 8), 8)
     return "█" * whole + " ▏▎▍▌▋▊▉"[eighths].strip()
+
+
+def findings_list(findings: Sequence[Finding]) -> Items:
+    return Items([finding.text for finding in findings])
+
+
+def kernel_cell(name: str | None) -> Cell:
+    return Cell(short_name(name), full=name) if name else Cell("")

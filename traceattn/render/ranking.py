@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from traceattn.comparison.records import RankedRun, RankingSummary, SeriesChange
+from traceattn.quantities import counted, ms, signed_ms, times
 from traceattn.render.comparison import LAST_LINE, fit_first_screen, name_cell
 from traceattn.render.document import UNKNOWN, Block, Cell, Document, Items, Section, Table, number_cell, sections
 from traceattn.render.sections.fixes import fixes_section
 from traceattn.render.sections.modules import megabytes
-from traceattn.results.comparison import RankedRun, RankingSummary, SeriesChange
-from traceattn.results.wording import counted, ms, signed_ms, times
 
 FIRST_RUNS = 12
 FIRST_CHANGES = 3

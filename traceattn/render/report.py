@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from traceattn.attention.kernel_names import short_name
-from traceattn.explain.catalogue import Catalogue
-from traceattn.render.document import Block, Document, Section, Table, sections
+from traceattn.causes.finding import BEST_COMBINATION
+from traceattn.quantities import counted, ms, percent
+from traceattn.render.document import Block, Document, Section, Table, findings_list, sections
 from traceattn.render.sections.attention import (
     attention_blocks,
     call_rows,
@@ -13,18 +14,14 @@ from traceattn.render.sections.attention import (
     per_call_table,
     why_this_kernel,
 )
-from traceattn.render.sections.budget import FIRST_PARTS, budget_table
+from traceattn.render.sections.budget import FIRST_PARTS, budget_table, host_blocks
 from traceattn.render.sections.catalogue import catalogue_sections
-from traceattn.render.sections.cells import findings_list
 from traceattn.render.sections.fixes import fixes_section, predictions_table
 from traceattn.render.sections.job import brief_ranks, collective_blocks, rank_rows
 from traceattn.render.sections.modules import layer_rows, memory_blocks, module_blocks
 from traceattn.render.sections.ops import kernel_rows, roofline_blocks
-from traceattn.render.sections.waits import host_blocks
-from traceattn.results.advice import BEST_COMBINATION
-from traceattn.results.attention import Call
-from traceattn.results.report import Summary
-from traceattn.results.wording import counted, ms, percent
+from traceattn.report.catalogue import Catalogue
+from traceattn.report.records import Call, Summary
 
 MAX_CALLS = 8
 FIRST_CALLS = 3

@@ -1,8 +1,8 @@
 """The layout of a trial."""
 
+from traceattn.quantities import counted, figure, ms, times
 from traceattn.render.document import Cell, Document, Section, Table, number_cell, sections
-from traceattn.results.trial import BaselineRun, TrialRow, TrialSummary, small_percent
-from traceattn.results.wording import counted, figure, ms, times
+from traceattn.trials.records import BaselineRun, TrialRow, TrialSummary, small_percent
 
 _HEADERS = ("fix", "result", "predicted", "measured", "noise", "speed-up", "peak memory", "one-off", "loss drift")
 _BLANK = Cell("")

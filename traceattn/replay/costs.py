@@ -1,19 +1,17 @@
-"""What everything in a plan takes, under one scenario and one pace of the host."""
+"""What everything in a plan takes, under one edit and one pace of the host."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from msgspec import Struct
 
-from traceattn.budget.idle import SMALL_GAP_NS
-from traceattn.kineto.events import Floats, Mask
-from traceattn.replay.constants import GRAPH_GAP_SHARE
-from traceattn.replay.plan import DISPATCH_PARTS, HostPart, Plan
-from traceattn.replay.scenarios import Scenario
-from traceattn.results.terms import WORK_PARTS
+from traceattn.replay.edits import Edit, Pieces
+from traceattn.replay.plan import DISPATCH_PARTS, FIXED_PARTS, HostPart, Plan
+from traceattn.trace.events import Floats, Mask
+from traceattn.waits.idle import SMALL_GAP_NS
+from traceattn.waits.parts import WORK_PARTS
 
 
 @dataclass(frozen=True)
@@ -30,23 +28,6 @@ NO_HOST = Pace(0, 0, 0, holdup=1)  # the GPU as traced, with a host that takes n
 NO_WAITS = Pace(0, 0, 0, holdup=0)
 
 
-@dataclass(frozen=True)
-class Edit:
-    """What a fix does to each piece of a plan's work."""
-
-    device_share: Floats  # of its time that is left; at 0 it goes, and so does the gap before it
-    host_share: Floats  # of the host's dispatch time that leads up to its launch
-    drops_sync: Mask  # the host no longer waits for it
-
-
-class Edits(NamedTuple):
-    """A fix as it will most likely turn out, and at best and at worst."""
-
-    likeliest: Edit
-    best: Edit
-    worst: Edit
-
-
 class Costs(Struct, frozen=True):
     """Host times are on the host's own clock, which stands still while the host is blocked."""
 
@@ -58,95 +39,107 @@ class Costs(Struct, frozen=True):
     latency_ns: Floats
 
 
-def price(plan: Plan, scenario: Scenario, pace: Pace, edit: Edit | None = None) -> Costs:
-    weights = _host_weights(plan, scenario, pace)
-    saved_ns = _dispatch_saved_ns(plan, weights, edit) if edit is not None and (edit.host_share != 1).any() else None
+def price(plan: Plan, edit: Edit, pace: Pace) -> Costs:
+    weights = _host_weights(plan, edit, pace)
+    savings = _host_savings(plan, weights, edit.pieces) if edit.pieces else []
 
     def host_clock_ns(elapsed_ns: Floats) -> Floats:
-        return weights @ elapsed_ns if saved_ns is None else weights @ elapsed_ns - saved_ns(elapsed_ns)
+        return weights @ elapsed_ns - sum(saved_ns(elapsed_ns) for saved_ns in savings)
 
     block_at_ns = host_clock_ns(plan.blocks.host_elapsed_ns) + plan.blocks.early_ns
     return Costs(
         launch_at_ns=host_clock_ns(plan.work.host_elapsed_ns),
-        block_at_ns=np.where(_still_blocks(plan, scenario, edit), block_at_ns, math.inf),
+        block_at_ns=np.where(_still_blocks(plan, edit), block_at_ns, math.inf),
         host_total_ns=float(host_clock_ns(plan.host_total_ns)),
-        duration_ns=plan.work.duration_ns * _work_left(plan, scenario, edit),
-        gap_ns=_gaps_ns(plan, scenario, pace, edit),
-        latency_ns=_latencies_ns(plan, scenario, pace),
+        duration_ns=plan.work.duration_ns * _work_left(plan, edit),
+        gap_ns=_gaps_ns(plan, edit, pace),
+        latency_ns=_latencies_ns(plan, edit, pace),
     )
 
 
-def busy_ms(plan: Plan, scenario: Scenario, edit: Edit | None = None) -> float:
+def busy_ms(plan: Plan, edit: Edit) -> float:
     """The GPU's own work in one step, which no removal of waiting can shorten."""
-    return float(plan.busy_ns @ _work_left(plan, scenario, edit)) / 1e6
+    return float(plan.busy_ns @ _work_left(plan, edit)) / 1e6
 
 
-def _host_weights(plan: Plan, scenario: Scenario, pace: Pace) -> Floats:
+def _host_weights(plan: Plan, edit: Edit, pace: Pace) -> Floats:
     """For each `HostPart`, the share of its traced time that it takes."""
-    dispatch = pace.dispatch * scenario.remaining("wait_host") * scenario.kept_unless("graphs")
+    dispatch = pace.dispatch * edit.remaining("wait_host")
     weights = {
         HostPart.BLOCKED: 0.0,
-        HostPart.DATA: pace.data * scenario.remaining("wait_data") * scenario.kept_unless("no-data-wait"),
-        HostPart.COMMUNICATION: pace.rest * scenario.remaining("wait_communication"),
-        HostPart.COMPILE: pace.rest * scenario.remaining("wait_compile") * scenario.kept_unless("graphs"),
-        HostPart.ALLOCATOR: pace.rest * scenario.remaining("wait_allocator") * scenario.kept_unless("graphs"),
-        HostPart.SYNC: dispatch * scenario.kept_unless("no-sync"),
-        HostPart.UNFUSED: dispatch * (plan.fused_host_share if "fused" in scenario.speedups else 1),
+        HostPart.DATA: pace.data * edit.remaining("wait_data"),
+        HostPart.COMMUNICATION: pace.rest * edit.remaining("wait_communication"),
+        HostPart.COMPILE: pace.rest * edit.remaining("wait_compile"),
+        HostPart.ALLOCATOR: pace.rest * edit.remaining("wait_allocator"),
+        HostPart.SYNC: dispatch,
+        HostPart.UNFUSED: dispatch * (plan.fused_host_share if "fused" in edit.parts else 1),
         HostPart.PROFILER: dispatch,
-        HostPart.STALL: pace.rest * scenario.remaining("wait_host") * scenario.kept_unless("no-stall"),
+        HostPart.STALL: pace.rest * edit.remaining("wait_host"),
         HostPart.DISPATCH: dispatch,
     }
-    return np.array([weights[part] for part in HostPart])
+    return np.array([weights[part] * edit.remaining_host(part) for part in HostPart])
 
 
-def _dispatch_saved_ns(plan: Plan, weights: Floats, edit: Edit) -> Callable[[Floats], Floats]:
-    """How much dispatch time the edit has saved by a moment. It is known at the launches, and even between them."""
-    dispatch = np.zeros(len(weights))
-    dispatch[list(DISPATCH_PARTS)] = weights[list(DISPATCH_PARTS)]
-    at_launch_ns = np.append(0, dispatch @ plan.work.host_elapsed_ns)
-    saved_at_launch_ns = np.append(0, np.cumsum(np.diff(at_launch_ns) * (1 - edit.host_share)))
-    return lambda elapsed_ns: np.interp(dispatch @ elapsed_ns, at_launch_ns, saved_at_launch_ns)
+def _host_savings(plan: Plan, weights: Floats, pieces: Pieces) -> list[Callable[[Floats], Floats]]:
+    savings = []
+    if (pieces.host_share != 1).any():
+        savings.append(_saved_ns(plan, weights, DISPATCH_PARTS, pieces.host_share, 1.0))
+    if (pieces.pause_share != 1).any():
+        # Steps repeat, so a pause after the last launch leads up to the first.
+        savings.append(_saved_ns(plan, weights, FIXED_PARTS, pieces.pause_share, pieces.pause_share[0]))
+    return savings
 
 
-def _still_blocks(plan: Plan, scenario: Scenario, edit: Edit | None) -> Mask:
+def _saved_ns(
+    plan: Plan, weights: Floats, parts: Sequence[HostPart], share: Floats, share_at_end: float
+) -> Callable[[Floats], Floats]:
+    """How much of these parts an edit has saved by a moment. It is known at the launches, and even between them."""
+    own_weights = np.zeros(len(weights))
+    own_weights[list(parts)] = weights[list(parts)]
+    known_at_ns = np.concatenate([[0], own_weights @ plan.work.host_elapsed_ns, [own_weights @ plan.host_total_ns]])
+    saved_by_then_ns = np.append(0, np.cumsum(np.diff(known_at_ns) * (1 - np.append(share, share_at_end))))
+    return lambda elapsed_ns: np.interp(own_weights @ elapsed_ns, known_at_ns, saved_by_then_ns)
+
+
+def _still_blocks(plan: Plan, edit: Edit) -> Mask:
     blocks = plan.blocks
-    gone = blocks.is_sync & ("no-sync" in scenario.switches)
-    gone |= blocks.is_upload & ("no-data-wait" in scenario.switches)
-    gone |= blocks.is_blocking_launch & bool({"async-launch", "graphs"} & set(scenario.switches))
-    if edit is not None:
-        gone |= blocks.is_sync & edit.drops_sync[blocks.target]
+    gone = blocks.is_sync & ("sync" in edit.unblocks)
+    gone |= blocks.is_upload & ("upload" in edit.unblocks)
+    gone |= blocks.is_blocking_launch & ("launch" in edit.unblocks)
+    if edit.pieces:
+        gone |= blocks.is_sync & edit.pieces.drops_sync[blocks.target]
     return ~gone
 
 
-def _work_left(plan: Plan, scenario: Scenario, edit: Edit | None) -> Floats:
+def _work_left(plan: Plan, edit: Edit) -> Floats:
     """The share of its traced time that each piece of work takes."""
     work = plan.work
-    left = np.array([scenario.remaining(part) for part in WORK_PARTS])[work.category]
-    left[np.flatnonzero(work.is_transfer)] *= scenario.remaining("transfer")
-    if "fused" in scenario.speedups:
-        left[work.is_unfused] *= scenario.remaining("fused")
+    left = np.array([edit.remaining(part) for part in WORK_PARTS])[work.category]
+    left[np.flatnonzero(work.is_transfer)] *= edit.remaining("transfer")
+    if "fused" in edit.parts:
+        left[work.is_unfused] *= edit.remaining("fused")
         left *= work.layout_copy_share
-    if scenario.drops_downloads:
+    if edit.drops_downloads:
         left[work.is_download] = 0
-    return left if edit is None else left * edit.device_share
+    return left * edit.pieces.device_share if edit.pieces else left
 
 
-def _gaps_ns(plan: Plan, scenario: Scenario, pace: Pace, edit: Edit | None) -> Floats:
+def _gaps_ns(plan: Plan, edit: Edit, pace: Pace) -> Floats:
     """Before each piece of work. A usual gap goes when its work does, and a holdup, which has another cause, stays."""
     work = plan.work
     is_holdup = work.gap_ns > SMALL_GAP_NS
-    left = np.full(len(work), GRAPH_GAP_SHARE if "graphs" in scenario.switches else 1.0)
-    if "fused" in scenario.speedups:
+    left = np.full(len(work), edit.gap_share)
+    if "fused" in edit.parts:
         left[work.is_unfused & ~work.is_main] = 0
-    if scenario.drops_downloads:
+    if edit.drops_downloads:
         left[work.is_download] = 0
-    if edit is not None:
-        left[edit.device_share == 0] = 0
-    return work.gap_ns * np.where(is_holdup, pace.holdup, left) * scenario.remaining("kernel_gaps")
+    if edit.pieces:
+        left[edit.pieces.device_share == 0] = 0
+    return work.gap_ns * np.where(is_holdup, pace.holdup, left) * edit.remaining("kernel_gaps")
 
 
-def _latencies_ns(plan: Plan, scenario: Scenario, pace: Pace) -> Floats:
+def _latencies_ns(plan: Plan, edit: Edit, pace: Pace) -> Floats:
     work = plan.work
-    launching_ns = (work.latency_ns - work.staging_ns) * pace.dispatch * scenario.remaining("wait_host")
-    staging_ns = work.staging_ns * scenario.remaining("wait_data")
-    return launching_ns * scenario.kept_unless("graphs") + staging_ns * scenario.kept_unless("no-data-wait")
+    launching_share = pace.dispatch * edit.remaining("wait_host") * edit.remaining_host(HostPart.DISPATCH)
+    staging_share = edit.remaining("wait_data") * edit.remaining_host(HostPart.DATA)
+    return (work.latency_ns - work.staging_ns) * launching_share + work.staging_ns * staging_share

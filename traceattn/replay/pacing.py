@@ -7,14 +7,55 @@ from typing import Literal
 
 from msgspec import Struct, structs
 
-from traceattn.kineto.events import Kind
+from traceattn.quantities import share_of
 from traceattn.replay import constants
+from traceattn.replay.constants import LEAST_QUIET_SHARE, REPLAY_ERROR
 from traceattn.replay.costs import NO_HOST, NO_WAITS, Pace
-from traceattn.replay.least_step import least_pace
+from traceattn.replay.edits import UNCHANGED
 from traceattn.replay.plan import DISPATCH_PARTS, FIXED_PARTS, HostPart, Plan
-from traceattn.results.step_time import StepTime
-from traceattn.results.units import share_of
+from traceattn.replay.simulation import simulate
 from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Kind
+from traceattn.waits.lasting import Lasting
+from traceattn.waits.step_time import StepTime
+
+
+def least_pace(lasting: Lasting) -> Pace:
+    """The fastest that the host can be in another run, in which the same waits may be somewhat shorter."""
+    return _pace(lasting, LEAST_QUIET_SHARE * lasting.loading.usual_ms, LEAST_QUIET_SHARE * lasting.long_work.usual_ms)
+
+
+def lasting_step_ms(lasting: Lasting, plan: Plan | None) -> float:
+    """The traced step, less all that the profiler can have caused. A trace of the CPU alone has no plan."""
+    if plan is None:
+        return lasting.cpu_ops_ms + lasting.loading.mean_ms + lasting.long_work.mean_ms
+    return _replay_ms(plan, _pace(lasting, lasting.loading.mean_ms, lasting.long_work.mean_ms))
+
+
+def omits_waits(step_ms: float, lasting: Lasting, plan: Plan | None) -> bool:
+    """Whether a step can be that short only if those waits are left out of it."""
+    waits_ms = lasting.loading.usual_ms + lasting.long_work.usual_ms
+    if not waits_ms:
+        return False
+    if plan is None:
+        without_ms, with_ms = (LEAST_QUIET_SHARE * (lasting.cpu_ops_ms + more_ms) for more_ms in (0, waits_ms))
+    else:
+        without_ms, with_ms = (_replay_ms(plan, pace) for pace in (NO_WAITS, least_pace(lasting)))
+    return with_ms > max(step_ms, without_ms) * (1 + 2 * REPLAY_ERROR)
+
+
+def _pace(lasting: Lasting, loading_ms: float, long_work_ms: float) -> Pace:
+    return replace(
+        NO_WAITS,
+        data=share_of(loading_ms, lasting.loading.traced_ms),
+        rest=share_of(long_work_ms, lasting.long_work.traced_ms),
+    )
+
+
+def _replay_ms(plan: Plan, pace: Pace) -> float:
+    """The wait for other ranks may be their profilers' doing."""
+    return simulate(plan, UNCHANGED.without_collectives(), pace)
+
 
 BISECTIONS = 9  # to a fifth of a percent
 CANDIDATE_PACES = 9  # tried between the prior pace and the one that gives the true step exactly

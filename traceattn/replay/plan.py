@@ -8,17 +8,51 @@ from functools import partial
 import numpy as np
 
 from traceattn.attention.finder import Attention
-from traceattn.budget.host import Host
-from traceattn.budget.lasting import Lasting, find_lasting
-from traceattn.budget.transfers import is_transfer
-from traceattn.kineto.events import Floats, Indexes, Ints, Kind, Mask, Nanoseconds
-from traceattn.replay.fusing import fused_host_share, layout_copy_share, unfused_host_time
+from traceattn.quantities import share_of
+from traceattn.replay.constants import FUSED_HOST_COST, LAYOUT_COPY_SHARE
 from traceattn.replay.queues import infer_queues
 from traceattn.replay.turns import Order, order_turns
-from traceattn.results.units import share_of
 from traceattn.timeline.categories import Category
 from traceattn.timeline.intervals import NOTHING, Intervals, share_out
 from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Floats, Indexes, Ints, Kind, Mask, Nanoseconds
+from traceattn.waits.host import Host
+from traceattn.waits.lasting import Lasting, find_lasting
+from traceattn.waits.transfers import is_transfer
+
+
+def unfused_host_time(timeline: Timeline, attention: Attention) -> Intervals:
+    """The host spans of the calls that `fused=K` would replace."""
+    events = timeline.events
+    unfused = attention.calls_where(lambda kind: not kind.fused)[attention.host_call]
+    rows = attention.host_rows[unfused]
+    return Intervals.union(events.start_ns[rows], events.end_ns[rows])
+
+
+def fused_host_share(timeline: Timeline, attention: Attention, unfused: Intervals) -> float:
+    """The host time of fused calls, as a share of that of the unfused ones that they would replace."""
+    intervals_ns = np.diff(timeline.work.launch_ns)
+    elsewhere_ns = intervals_ns[attention.work_call[1:] < 0]
+    intervals_ns = elsewhere_ns if len(elsewhere_ns) >= len(attention.call_kind) else intervals_ns
+    if not unfused.total_ns or not len(intervals_ns):
+        return 1.0
+    usual_ns = np.minimum(intervals_ns, np.percentile(intervals_ns, 95)).mean()
+    costs = np.array([0 if kind.fused else FUSED_HOST_COST[kind.phase] for kind in attention.kinds])
+    return min(1.0, float(costs[attention.call_kind].sum() * usual_ns / unfused.total_ns))
+
+
+def layout_copy_share(category: Ints, attention: Attention) -> Floats:
+    """For each piece of work, the share that is left once unfused attention has been fused."""
+    share = np.ones(len(category))
+    last = np.full(len(attention.call_kind), -1)
+    last[attention.work_call[attention.work_call >= 0]] = np.flatnonzero(attention.work_call >= 0)
+    for number, kind in enumerate(attention.kinds):
+        following = last[attention.call_kind == number] + 1
+        following = following[following < len(category)]
+        if not kind.fused:
+            share[following[category[following] == Category.COPIES]] = LAYOUT_COPY_SHARE[kind.phase]
+    return share
+
 
 MAX_LAUNCHES = 12_000  # a longer trace is replayed from as many steps in its middle
 FULL_QUEUE_STRIDE = 32  # launches held up by a full queue come in runs; one in this many ties the host to the device

@@ -2,24 +2,38 @@
 
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from traceattn.replay.constants import MODEL_ERROR, REPLAY_ERROR, USUAL_DISPATCH_SHARE
-from traceattn.replay.costs import NO_HOST, Edit, Edits, Pace, busy_ms
+from msgspec import Struct
+
+from traceattn.quantities import share_of
+from traceattn.replay.constants import HOST_STEP_NOISE, MODEL_ERROR, REPLAY_ERROR, USUAL_DISPATCH_SHARE
+from traceattn.replay.costs import NO_HOST, Pace, busy_ms
+from traceattn.replay.edits import UNCHANGED, Edit, Edits
 from traceattn.replay.pacing import Prior, fit_paces, step_noise_ms
-from traceattn.replay.plan import DISPATCH_PARTS, Plan
-from traceattn.replay.scenarios import UNCHANGED, Scenario
+from traceattn.replay.plan import DISPATCH_PARTS, HostPart, Plan
 from traceattn.replay.simulation import simulate
-from traceattn.replay.unseen_ranks import ratios_with_unseen_ranks, without_collectives
-from traceattn.results.advice import Prediction
-from traceattn.results.step_time import StepTime
-from traceattn.results.units import share_of
+from traceattn.waits.parts import Budget
+from traceattn.waits.step_time import StepTime
 
 LEAST_RATIO = 1e-6  # keeps the gain of a step that vanishes finite
 USUAL_PACE = Pace(USUAL_DISPATCH_SHARE)
 
-# One step's time in milliseconds. The pace and the edit are those of the predictor's own plan.
-Replay = Callable[[Scenario, Pace, Edit | None], float]
+Replay = Callable[[Edit, Pace], float]  # one step's time in milliseconds, by the predictor's own plan
+
+
+class Prediction(Struct, frozen=True, kw_only=True):
+    """What a step would take after a change. `gain` is the speed-up minus one."""
+
+    scenario: str
+    step_ms: float | None
+    step_low_ms: float | None
+    step_high_ms: float | None
+    gain: float | None
+    gain_low: float | None
+    gain_high: float | None
+    note: str | None = None
+    gain_of: Literal["step", "gpu-work"] = "step"  # a cold trace shows the GPU's work, but not how long a step takes
 
 
 class Outcome(NamedTuple):
@@ -41,7 +55,7 @@ class Predictor:
         self.lacks_ranks = lacks_ranks  # its collectives wait for ranks that the replay does not have
         self.plan, self.step = plan, step
         self.replay: Replay = replay or partial(simulate, plan)
-        self.unchanged_ms = cache(lambda pace: self.replay(UNCHANGED, pace, None))
+        self.unchanged_ms = cache(lambda pace: self.replay(UNCHANGED, pace))
         self._busy_ms = busy_ms(plan, UNCHANGED)
         self.noise_ms = step_noise_ms(self.unchanged_ms, step)
         self.paces = fit_paces(self.unchanged_ms, prior, step, self.noise_ms)
@@ -53,67 +67,73 @@ class Predictor:
 
     @cached_property
     def _own_work_ms(self) -> float:
-        return self.replay(without_collectives(UNCHANGED), self.paces.likeliest, None)
+        return self.replay(UNCHANGED.without_collectives(), self.paces.likeliest)
 
     def step_ms_at(self, pace: Pace) -> float:
         step_ms = share_of(self.step.ms * self.unchanged_ms(pace), self.unchanged_ms(self.paces.likeliest))
         # A replay that is too long is scaled down, but the time that the GPU needs does not shrink with it.
         return max(step_ms, min(max(self._busy_ms, self.unchanged_ms(NO_HOST)), self.step.ms))
 
-    def predict(self, scenario: Scenario, edits: Edits | None = None) -> Prediction:
-        likeliest_edit, best_edit, worst_edit = edits or (None, None, None)
-        paces = self.paces
+    def predict(self, scenario: str, edits: Edits) -> Prediction:
+        paces, edit = self.paces, edits.likeliest
         outcomes = [
-            self._outcome(scenario, paces.likeliest, likeliest_edit, 0),
-            self._outcome(scenario, paces.fastest, likeliest_edit, -self.noise_ms),
-            self._outcome(scenario, paces.slowest, likeliest_edit, self.noise_ms),
+            self._outcome(edit, paces.likeliest, 0),
+            self._outcome(edit, paces.fastest, -self.noise_ms),
+            self._outcome(edit, paces.slowest, self.noise_ms),
         ]
         if not self.step.is_true:
-            outcomes.append(self._outcome(scenario, USUAL_PACE, likeliest_edit, 0))  # advice is ranked by this one
+            outcomes.append(self._outcome(edit, USUAL_PACE, 0))  # advice is ranked by this one
         if self.lacks_ranks:
             before_ms, ratio = outcomes[0]
-            ratios = ratios_with_unseen_ranks(
-                lambda changed: self.replay(changed, paces.likeliest, likeliest_edit),
-                scenario,
-                ratio,
-                self.unchanged_ms(paces.likeliest),
-                self._own_work_ms,
-            )
-            outcomes += [Outcome(before_ms, other) for other in ratios]
-        if edits is None:
+            outcomes += [Outcome(before_ms, other) for other in self._ratios_with_unseen_ranks(edit, ratio)]
+        if edit.pieces is None:
             # Where the work changes, so that its new time is in doubt too, the range has no such limit.
-            least_ms = 0 if scenario.changes_work else self._least_ms(scenario, None)
+            least_ms = 0 if edit.changes_work else self._least_ms(edit)
             return make_prediction(scenario, self.step, outcomes, least_ms=least_ms)
         # The edits carry their own doubt. That all of it falls together with the host's is too unlikely to count.
         host_paces = [paces.likeliest] if self.step.is_true else [paces.fastest, paces.slowest]
         for pace in host_paces:
-            outcomes.append(self._outcome(scenario, pace, best_edit, -self.noise_ms))
-            outcomes.append(self._outcome(scenario, pace, worst_edit, self.noise_ms))
+            outcomes.append(self._outcome(edits.best, pace, -self.noise_ms))
+            outcomes.append(self._outcome(edits.worst, pace, self.noise_ms))
         return make_prediction(scenario, self.step, outcomes, model_error=0)
 
-    def rough_ratio(self, scenario: Scenario, edit: Edit | None) -> float:
-        """The new step over the old one from a single replay, for ranking scenarios.
+    def rough_ratio(self, edit: Edit) -> float:
+        """The new step over the old one from a single replay, for ranking changes.
 
         Without a true step the host is taken at its usual pace, or what the profiler added would count as a gain.
         """
         pace = self.paces.likeliest if self.step.is_true else USUAL_PACE
-        return self._outcome(scenario, pace, edit, 0).ratio
+        return self._outcome(edit, pace, 0).ratio
 
-    def _outcome(self, scenario: Scenario, pace: Pace, edit: Edit | None, noise_ms: float) -> Outcome:
+    def _outcome(self, edit: Edit, pace: Pace, noise_ms: float) -> Outcome:
         before_ms = self.step.ms + noise_ms if self.step.is_true else self.step_ms_at(pace)
         unchanged_ms = self.unchanged_ms(pace)
         # What the true step has beyond all that the trace can explain does not shrink with the rest.
         beyond_ms = max(self.step.ms - self._most_explained_ms, 0) if self.step.is_true else 0
-        ratio = _ratio(self.replay(scenario, pace, edit) + beyond_ms, unchanged_ms + beyond_ms)
+        ratio = _ratio(self.replay(edit, pace) + beyond_ms, unchanged_ms + beyond_ms)
         # A replay that is longer than the true step has waiting to lose which that step does not have.
-        least_ratio = _ratio(self._least_ms(scenario, edit), max(before_ms, min(self._busy_ms, self.step.ms)))
+        least_ratio = _ratio(self._least_ms(edit), max(before_ms, min(self._busy_ms, self.step.ms)))
         return Outcome(before_ms, max(ratio, least_ratio))
 
-    def _least_ms(self, scenario: Scenario, edit: Edit | None) -> float:
+    def _least_ms(self, edit: Edit) -> float:
         """The GPU's work after the change. A true step that is shorter than the traced work scales it down."""
-        if "no-straggler" in scenario.switches:
+        if edit.evens_ranks:
             return 0.0  # this rank may be the one whose work shrinks
-        return busy_ms(self.plan, scenario, edit) * min(_ratio(self.step.ms, self._busy_ms), 1)
+        return busy_ms(self.plan, edit) * min(_ratio(self.step.ms, self._busy_ms), 1)
+
+    def _ratios_with_unseen_ranks(self, edit: Edit, ratio: float) -> tuple[float, ...]:
+        """Other values that `ratio`, the new step over the old, may take.
+
+        The replay keeps the time in collectives fixed, but some of that is waiting for the ranks that it lacks. Those
+        may gain from the change as this one does, as the stages of a pipeline do, and then the waiting shrinks with
+        the rest. Or they may gain less, and then the waiting grows. It is taken to double at most.
+        """
+        pace = self.paces.likeliest
+        exposed_share = 1 - share_of(self._own_work_ms, self.unchanged_ms(pace))
+        if not self._own_work_ms or exposed_share <= 0:
+            return ()
+        shrinking = self.replay(edit.without_collectives(), pace) / self._own_work_ms
+        return shrinking, min(ratio + exposed_share, max(ratio, 1.0))
 
     @cached_property
     def _most_explained_ms(self) -> float:
@@ -130,7 +150,7 @@ def gain_of(ratio: float) -> float:
 
 
 def make_prediction(
-    scenario: Scenario,
+    scenario: str,
     step: StepTime,
     outcomes: Sequence[Outcome],
     model_error: float = MODEL_ERROR,
@@ -144,7 +164,7 @@ def make_prediction(
         widened += [Outcome(before_ms, max(ratio + sign * error, share_of(least_ms, before_ms))) for sign in (-1, 1)]
     steps_ms = [outcome.before_ms * outcome.ratio for outcome in widened]
     return Prediction(
-        scenario=scenario.text,
+        scenario=scenario,
         step_ms=likeliest.before_ms * likeliest.ratio,
         step_low_ms=min(steps_ms),
         step_high_ms=max(steps_ms),
@@ -155,9 +175,9 @@ def make_prediction(
     )
 
 
-def no_prediction(scenario: Scenario, why: str) -> Prediction:
+def no_prediction(scenario: str, why: str) -> Prediction:
     return Prediction(
-        scenario=scenario.text,
+        scenario=scenario,
         step_ms=None,
         step_low_ms=None,
         step_high_ms=None,
@@ -165,4 +185,42 @@ def no_prediction(scenario: Scenario, why: str) -> Prediction:
         gain_low=None,
         gain_high=None,
         note=why,
+    )
+
+
+def predict_on_cpu(
+    scenario: str, edit: Edit, step: StepTime, budget_ms: Budget, unfused_ms: float, saved_by_fixes_ms: Sequence[float]
+) -> Prediction:
+    """There each piece of work saves just its own time. `saved_by_fixes_ms` has the likeliest saving first."""
+    left_ms = {part: part_ms * edit.remaining(part) for part, part_ms in budget_ms.items()}
+    left_ms["attention"] -= unfused_ms * edit.remaining("attention") * (1 - edit.remaining("fused"))
+    left_ms["wait_data"] *= edit.remaining_host(HostPart.DATA)
+    whole_ms = sum(budget_ms.values())
+    ratios = [share_of(max(sum(left_ms.values()) - saved_ms, 0), whole_ms) for saved_ms in saved_by_fixes_ms]
+    return around_step(scenario, step, ratios)
+
+
+def around_step(scenario: str, step: StepTime, ratios: Sequence[float]) -> Prediction:
+    """From the plausible ratios of the new step to the old, with the noise of a step that is all the host's work."""
+    noise_ms = HOST_STEP_NOISE * step.ms
+    if step.noise_ms is not None:
+        noise_ms = min(max(noise_ms, step.noise_ms), step.ms / 2)
+    outcomes = [Outcome(step.ms + sign * noise_ms, ratio) for ratio in ratios for sign in (0, -1, 1)]
+    return make_prediction(scenario, step, outcomes)
+
+
+def predict_gpu_work(scenario: str, ratios: Sequence[float]) -> Prediction:
+    """From the plausible ratios of the GPU's new work to its old, the likeliest first. It claims no step time."""
+    likeliest = ratios[0]
+    error = MODEL_ERROR * min(abs(1 - likeliest), likeliest)
+    return Prediction(
+        scenario=scenario,
+        step_ms=None,
+        step_low_ms=None,
+        step_high_ms=None,
+        gain=gain_of(likeliest),
+        gain_low=gain_of(max(*ratios, likeliest + error)),
+        gain_high=gain_of(min(*ratios, likeliest - error)),
+        note="of the GPU's work alone, as the trace is cold; the step gains less if the GPU waits",
+        gain_of="gpu-work",
     )

@@ -3,11 +3,11 @@
 import numpy as np
 from msgspec import Struct
 
-from traceattn.budget.host import Host, is_held_up
-from traceattn.kineto.events import Indexes, Ints, Mask, Nanoseconds
 from traceattn.replay.constants import BINDING_NS, FALLBACK_GAP_NS, FALLBACK_LATENCY_NS
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Indexes, Ints, Mask, Nanoseconds
+from traceattn.waits.host import Host, is_held_up
 
 
 class Queues(Struct, frozen=True):

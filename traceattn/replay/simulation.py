@@ -8,20 +8,20 @@ import math
 
 import numpy as np
 
-from traceattn.kineto.events import Floats
-from traceattn.replay.costs import Costs, Edit, Pace, price
+from traceattn.replay.costs import Costs, Pace, price
+from traceattn.replay.edits import Edit
 from traceattn.replay.plan import Plan
-from traceattn.replay.scenarios import Scenario
 from traceattn.replay.turns import Order, Run
+from traceattn.trace.events import Floats
 
 STEADY_STEPS = 96  # the plan is repeated to about this many, so that filling and draining the queue hardly count
 MAX_TURNS_PER_REPLAY = 6_000
 SAME_NS = 1e-3  # only rounding is left below this
 
 
-def simulate(plan: Plan, scenario: Scenario, pace: Pace, edit: Edit | None = None) -> float:
+def simulate(plan: Plan, edit: Edit, pace: Pace) -> float:
     """The time of one step, in milliseconds."""
-    order, costs = plan.order, price(plan, scenario, pace, edit)
+    order, costs = plan.order, price(plan, edit, pace)
     run_ns, issued_end_ns = (times_ns.tolist() for times_ns in run_times_ns(order, costs))
     block_at_ns = costs.block_at_ns.tolist()
     repeats = repeats_of(plan)

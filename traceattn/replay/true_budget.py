@@ -1,16 +1,14 @@
 """The budget of a step without the profiler: device work as traced, and the waiting that is left, by cause."""
 
-import math
-from dataclasses import replace
-
-from traceattn.budget.idle import HOST, SYNC, Idle
+from traceattn.quantities import share_of
 from traceattn.replay.constants import MOST_STRETCHED_WAIT
 from traceattn.replay.costs import Pace
+from traceattn.replay.edits import UNCHANGED
+from traceattn.replay.plan import HostPart
 from traceattn.replay.prediction import Predictor
-from traceattn.replay.scenarios import UNCHANGED
-from traceattn.results.terms import CAUSES, WORK_PARTS, Budget, Part
-from traceattn.results.units import share_of
 from traceattn.timeline.model import Timeline
+from traceattn.waits.idle import Idle
+from traceattn.waits.parts import WAIT_PARTS, WORK_PARTS, Budget, Part, Wait
 
 # Each cause's share of the waiting is what the step gains when it goes too, after those before it.
 _REMOVALS: tuple[Part, ...] = (
@@ -23,22 +21,19 @@ def budget_at_pace(predictor: Predictor, pace: Pace, traced_ms: Budget, timeline
     work_ms = {part: traced_ms[part] for part in WORK_PARTS}
     waits_ms = _replayed_waits_ms(predictor, pace, sum(work_ms.values()))
     _give_back_holdups(waits_ms, timeline, idle)
-    return work_ms | {cause: waits_ms[cause] for cause in CAUSES}
+    return work_ms | {cause: waits_ms[cause] for cause in WAIT_PARTS}
 
 
 def _replayed_waits_ms(predictor: Predictor, pace: Pace, busy_ms: float) -> Budget:
     """`kernel_gaps` is what remains with no host at all."""
     # Long host work goes first, so that it is not put down to the sync beside it.
-    scenario = replace(UNCHANGED, switches=("no-stall",))
-    before_ms = predictor.replay(scenario, pace, None)
+    edit = UNCHANGED.without_host(HostPart.STALL)
+    before_ms = predictor.replay(edit, pace)
     stalls_ms = max(predictor.unchanged_ms(pace) - before_ms, 0)
     gains_ms: Budget = {}
     for cause in _REMOVALS:
-        if cause == "wait_sync":
-            scenario = replace(scenario, switches=(*scenario.switches, "no-sync"), keeps_downloads=True)
-        else:
-            scenario = replace(scenario, speedups={**scenario.speedups, cause: math.inf})
-        after_ms = predictor.replay(scenario, pace, None)
+        edit = edit.without_host(HostPart.SYNC).unblocking("sync") if cause == "wait_sync" else edit.without(cause)
+        after_ms = predictor.replay(edit, pace)
         gains_ms[cause], before_ms = max(before_ms - after_ms, 0), after_ms
     gains_ms["wait_host"] += stalls_ms
     waiting_ms = max(predictor.step_ms_at(pace) - busy_ms, 0)
@@ -54,10 +49,10 @@ def _replayed_waits_ms(predictor: Predictor, pace: Pace, busy_ms: float) -> Budg
 
 def _give_back_holdups(waits_ms: Budget, timeline: Timeline, idle: Idle) -> None:
     """The replay keeps long holdups of queued work among the gaps, and here they get their causes back."""
-    was_queued = idle.cause_ns[HOST] + idle.cause_ns[SYNC] == 0
+    was_queued = idle.wait_ns[Wait.HOST] + idle.wait_ns[Wait.SYNC] == 0
 
     def held_ms(cause: Part) -> float:
-        return timeline.per_step_ms(idle.cause_ns[CAUSES.index(cause)][was_queued].sum())
+        return timeline.per_step_ms(idle.wait_ns[WAIT_PARTS.index(cause)][was_queued].sum())
 
     for cause in ("wait_communication", "unknown"):
         moved_ms = min(held_ms(cause), max(waits_ms["kernel_gaps"] - held_ms("kernel_gaps"), 0))

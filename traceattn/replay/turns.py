@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from traceattn.kineto.events import Indexes, Ints
+from traceattn.trace.events import Indexes, Ints
 
 NO_RUN = -1
 
@@ -18,7 +18,7 @@ class Run(NamedTuple):
     awaited_run: int  # on another stream, or NO_RUN
 
 
-class Wait(NamedTuple):
+class Hold(NamedTuple):
     """The host waits for a run to end."""
 
     block: int
@@ -27,7 +27,7 @@ class Wait(NamedTuple):
 
 @dataclass(frozen=True)
 class Order:
-    turns: tuple[Run | Wait, ...]  # as the host comes to them
+    turns: tuple[Run | Hold, ...]  # as the host comes to them
     run_first: Indexes  # the first piece of work of each run
     run_last: Indexes
     streams: int
@@ -45,9 +45,9 @@ def order_turns(
     run_first, run_of = np.flatnonzero(opens_run[:-1]), np.cumsum(opens_run[:-1]) - 1
 
     awaited_runs = np.where(dependency[run_first] >= 0, run_of[dependency[run_first]], NO_RUN)
-    waits = map(Wait, range(len(block_target)), run_of[block_target].tolist())
+    waits = map(Hold, range(len(block_target)), run_of[block_target].tolist())
     runs = map(Run, range(len(run_first)), stream[run_first].tolist(), awaited_runs.tolist())
-    turns: list[Run | Wait] = [*waits, *runs]
+    turns: list[Run | Hold] = [*waits, *runs]
     # The sort is stable, so a wait comes before the run that is launched after it.
     by_launch = np.argsort(np.append(launched_before, run_first), kind="stable")
     run_last = np.flatnonzero(opens_run[1:])

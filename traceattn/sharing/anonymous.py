@@ -1,24 +1,77 @@
 """A whole trace without what could name its owner. Every text that the writer writes passes through here."""
 
+import getpass
 import re
+import socket
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from traceattn.formats.recording import CapturedOp, Module, Origins, Recorded, Site
-from traceattn.kineto.events import Events, Indexes, Kind, numbering
-from traceattn.kineto.extras import parse_extras
-from traceattn.kineto.inputs import ELEMENT_BYTES, SEPARATOR, parse_inputs
-from traceattn.kineto.reader import Trace
-from traceattn.kineto.texts import map_strings, with_names
-from traceattn.sharing.identities import hosts_in, identity_pattern, this_machine, users_in
 from traceattn.sharing.names import Names
 from traceattn.sharing.neutral import NeutralNames
 from traceattn.sharing.scrubber import Scrubber
 from traceattn.timeline.autograd import ENGINE_PREFIX
+from traceattn.trace.events import Events, Indexes, Kind, numbering, parse_extras
+from traceattn.trace.formats.recording import CapturedOp, Module, Origins, Recorded, Site
+from traceattn.trace.inputs import ELEMENT_BYTES, SEPARATOR, parse_inputs
+from traceattn.trace.privacy import TENSORBOARD_HOST
+from traceattn.trace.reader import Trace
+from traceattn.trace.texts import map_strings, with_names
+
+LEAST_CHARS = 3
+LEAST_CHARS_INSIDE_A_WORD = 5  # a shorter name is part of too many words
+MAX_CHARS = 255  # of a host name
+MAX_NAMES = 1000  # keeps the pattern small, whatever a trace holds
+
+# A user's folder can have spaces in its name, which only a following separator tells from the text after the path.
+_USER = re.compile(
+    r"(?i)(?:(?<![^\W_])(?:home|users|scratch)\w{0,20}[/\\]+|(?<![\w:])~|torchinductor_)"
+    r"(?=([\w.@-]{1,40}))(?=([\w.@' -]{1,40})[/\\])?"
+)
+# Accounts, hosts and folders that name nobody, and whose names mean something else in a trace.
+_COMMON_WORD = re.compile(
+    r"(?i)root|users?|admin|ubuntu|runner|shared|public|local|localhost|localdomain|internal|host|node|worker|master"
+    r"|main|te?mp|cache|data|datasets?|models?|module|train|test|work|logs|runs|checkpoints|python|(py)?torch|cuda"
+    r"|gpu|cpu|nvidia|triton|flash|cudnn|math|efficient|attention|mask|causal|padding|optimizer"
+)
+
+
+def users_in(texts: Iterable[str]) -> set[str]:
+    return {name for text in texts for found in _USER.findall(text) for name in found}
+
+
+def hosts_in(file_names: Iterable[str], stated: Iterable[str]) -> set[str]:
+    """Each also as its first label, and as its domain."""
+    hosts = {*stated, *(host for name in file_names for host in TENSORBOARD_HOST.findall(name))}
+    domains = {host.partition(".")[2] for host in hosts}
+    return hosts | {host.partition(".")[0] for host in hosts} | {domain for domain in domains if "." in domain}
+
+
+def this_machine() -> set[str]:
+    """Whoever shares a trace has usually recorded it too."""
+    names = hosts_in((), [socket.gethostname()])
+    with suppress(OSError, KeyError):  # a container's user may have no name
+        names.add(getpass.getuser())
+    return names
+
+
+def identity_pattern(names: Iterable[str]) -> re.Pattern[str]:
+    """Finds them in any letter case, and with any punctuation between their parts."""
+    telling = {
+        name
+        for name in (name.strip(" .-_") for name in names)
+        if LEAST_CHARS <= len(name) <= MAX_CHARS and not _COMMON_WORD.fullmatch(name) and re.search(r"[^\W\d_]", name)
+    }
+    patterns = []
+    for name in sorted(telling, key=lambda name: (-len(name), name))[:MAX_NAMES]:
+        parts = r"[\W_]?".join(map(re.escape, re.findall(r"[^\W_]+", name)))
+        patterns.append(parts if len(name) >= LEAST_CHARS_INSIDE_A_WORD else rf"(?<![^\W\d_]){parts}(?![^\W\d_])")
+    return re.compile("|".join(patterns) or "(?!)", re.IGNORECASE)
+
 
 # The profiler writes an op's scalar arguments as text. All else in their place is a string that the user passed.
 _SCALARS = re.compile(r"(?:[-+.,\[\]()\d ej]|True|False|None|inf|nan)*")

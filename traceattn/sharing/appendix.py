@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from traceattn.errors import TraceError
-from traceattn.explain.study import Study
+from traceattn.replay.study import Study
 from traceattn.sharing.repro.script import write_script
 
 

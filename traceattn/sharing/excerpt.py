@@ -1,21 +1,53 @@
 """The part of a trace that its first steps' figures rest on, without what could name its owner."""
 
+import re
 from dataclasses import dataclass, replace
 
 import msgspec
 import numpy as np
 
-from traceattn.explain.study import Study
-from traceattn.formats.recording import FORMAT_VERSION, Recorded
-from traceattn.kineto.events import Events, Kind, Mask
-from traceattn.kineto.header import KEPT_KEYS
-from traceattn.kineto.reader import Trace
-from traceattn.kineto.writer import Mark
-from traceattn.results.wording import counted
+from traceattn.attention.linear import LINEAR_FRAME
+from traceattn.quantities import counted
+from traceattn.replay.study import Study
 from traceattn.sharing.anonymous import anonymised
-from traceattn.sharing.frames import needed_frames
 from traceattn.sharing.names import Names
-from traceattn.timeline.host_names import PROFILER_STEP
+from traceattn.timeline.host_names import LOADER_FRAME, PROFILER_STEP
+from traceattn.timeline.stacks import MODULE_PREFIX, Owner, read_frame
+from traceattn.trace.events import Events, Kind, Mask, Rows
+from traceattn.trace.formats.recording import FORMAT_VERSION, Recorded
+from traceattn.trace.header import KEPT_KEYS
+from traceattn.trace.reader import Trace
+from traceattn.trace.writer import Mark
+from traceattn.waits.culprits import find_culprits
+
+# The last tells which frames were open before the profile began.
+_ALWAYS = rf"^{re.escape(MODULE_PREFIX)}|{LOADER_FRAME}|{LINEAR_FRAME}|^torch/.*profiler\.py\(\d+\): _?start_trace$"
+
+
+def needed_frames(study: Study) -> Rows:
+    timeline, host = study.timeline, study.host
+    events, frames, skew_ns = timeline.events, timeline.frames, timeline.clock_skew_ns
+    if not len(frames):
+        return frames.row
+    rows = [frames.named(_ALWAYS).row]
+    places = [timeline.ops.start, timeline.calls.start, timeline.work.place]
+    if timeline.has_launches:
+        rows.append(host.sync_frames())
+    stretches = (
+        (host.stalls.start_ns, host.stalls.end_ns),
+        (study.idle.start_ns + skew_ns, study.idle.end_ns + skew_ns),
+    )
+    for start_ns, end_ns in stretches:
+        culprits = find_culprits(timeline, host.threads, start_ns, end_ns)
+        rows += [culprits.function, culprits.caller, culprits.innermost_frame]
+        places.append(culprits.place)
+    # A place has its source line from the innermost frame of each owner.
+    owner = events.map_names(frames.row, lambda name: read_frame(name)[0])
+    rows += [
+        frames.take(owner == one).row_at(np.concatenate(places)) for one in (Owner.USER, Owner.LIBRARY, Owner.TORCH)
+    ]
+    found = np.unique(np.concatenate(rows)).astype(np.int64)
+    return found[(found >= 0) & (events.kind[found] == Kind.FRAME)]
 
 
 @dataclass(frozen=True)

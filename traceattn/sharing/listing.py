@@ -9,13 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 import numpy as np
 
-from traceattn.formats.recording import Recorded
-from traceattn.kineto.events import Kind
-from traceattn.kineto.extras import parse_extras
-from traceattn.kineto.inputs import parse_inputs
-from traceattn.kineto.reader import Trace
-from traceattn.kineto.texts import map_strings
 from traceattn.sharing.anonymous import is_scalar
+from traceattn.trace.events import Kind, parse_extras
+from traceattn.trace.formats.recording import Recorded
+from traceattn.trace.inputs import parse_inputs
+from traceattn.trace.reader import Trace
+from traceattn.trace.texts import map_strings
 
 HEADING = "#### All the text in this archive"
 _INTRODUCTION = (

@@ -5,14 +5,14 @@ from collections.abc import Callable
 
 from traceattn.attention.kernel_names import role_of
 from traceattn.attention.regions import known_ops
-from traceattn.kineto.events import Kind
-from traceattn.results.credentials import without_random_words
-from traceattn.roofline.families import family_of
-from traceattn.roofline.kernels import traits_of
+from traceattn.cost.families import family_of
+from traceattn.cost.kernels import traits_of
 from traceattn.sharing.neutral import NeutralNames, is_known_range
 from traceattn.sharing.scrubber import Scrubber
 from traceattn.timeline.host_names import LOADER_RANGE
 from traceattn.timeline.stacks import MODULE_PREFIX, Owner, read_frame
+from traceattn.trace.events import Kind
+from traceattn.trace.privacy import without_random_words
 
 # Names that torch and CUDA make up wholly. A user called Max or Adam must not change `aten::max` or the optimizer.
 _TORCHS_OWN = re.compile(

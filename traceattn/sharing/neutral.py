@@ -3,13 +3,12 @@
 import re
 from collections import defaultdict
 
-from traceattn.attention.linear import LINEAR_FRAME
-from traceattn.attention.linear import LINEAR_OP
+from traceattn.attention.linear import LINEAR_FRAME, LINEAR_OP
 from traceattn.attention.regions import known_ops
-from traceattn.kineto.events import numbering
 from traceattn.timeline import collective_names, host_names
 from traceattn.timeline.autograd import ENGINE_PREFIX
-from traceattn.timeline.serving import SERVING_STEP
+from traceattn.timeline.host_names import SERVING_STEP
+from traceattn.trace.events import numbering
 
 # Ranges that torch or a framework makes, and that the analysis reads.
 _KNOWN_RANGES = [

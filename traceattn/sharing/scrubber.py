@@ -3,10 +3,9 @@
 import re
 from collections import defaultdict
 
-from traceattn.kineto.events import numbering
-from traceattn.results.credentials import HIDDEN_SECRET, without_credentials
-from traceattn.results.privacy import HIDDEN_ADDRESS, HIDDEN_URL, URL, without_secrets
-from traceattn.results.wording import counted
+from traceattn.quantities import counted
+from traceattn.trace.events import numbering
+from traceattn.trace.privacy import HIDDEN_ADDRESS, HIDDEN_SECRET, HIDDEN_URL, URL, without_credentials, without_secrets
 
 HIDDEN_NAME = "redacted"
 _KINDS = {

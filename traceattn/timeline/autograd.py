@@ -5,10 +5,10 @@ import re
 import numpy as np
 from msgspec import Struct
 
-from traceattn.kineto.events import Indexes, Ints, Mask, Rows
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.launches import lookup
 from traceattn.timeline.spans import Spans
+from traceattn.trace.events import Indexes, Ints, Mask, Rows
 
 ENGINE_PREFIX = "autograd::engine::evaluate_function: "
 

@@ -1,14 +1,14 @@
-"""What kind of work a kernel does, judged by the op that launched it or else by its name."""
+"""What kind of work a kernel does, by its op or else its name, and in which phase of the step."""
 
 import re
 from enum import IntEnum
 
 import numpy as np
 
-from traceattn.kineto.events import Ints, Kind, Mask
 from traceattn.timeline.collectives import is_communication
 from traceattn.timeline.model import Timeline
 from traceattn.timeline.steps import OPTIMIZER_KERNEL, OPTIMIZER_STEP
+from traceattn.trace.events import Indexes, Ints, Kind, Mask
 
 
 class Category(IntEnum):
@@ -102,3 +102,14 @@ def _in_closure(timeline: Timeline) -> Mask:
     if not len(rows):
         return np.zeros(len(work), bool)
     return work.launch_ns < last_backward_ns[np.searchsorted(start_ns, work.launch_ns, "right") - 1]
+
+
+PHASES = ("forward", "backward", "optimizer")
+FORWARD, BACKWARD, OPTIMIZER = range(len(PHASES))
+
+
+def work_phases(timeline: Timeline, category: Ints, known_backward: Mask) -> Indexes:
+    """Without autograd events, all but the optimizer and what is known to be backward counts as forward."""
+    is_backward = timeline.autograd.is_backward(timeline.work.place) | known_backward
+    phase = np.where(is_backward, BACKWARD, FORWARD)
+    return np.where(category == Category.OPTIMIZER, OPTIMIZER, phase).astype(np.int8)

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from traceattn.kineto.events import Events, Indexes, Ints, Kind, Mask, Nanoseconds, Rows, numbering
 from traceattn.timeline import collective_names as names
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Events, Indexes, Ints, Kind, Mask, Nanoseconds, Rows, numbering
 
 NO_ID = -1
 _PEER_ARGUMENT = 2  # of c10d::send and c10d::recv_, which count the peer within its group

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 from msgspec import Struct
 
-from traceattn.formats.recording import Graph
-from traceattn.kineto.events import (
+from traceattn.timeline.launches import lookup
+from traceattn.trace.events import (
     ALLOCATION,
     COLUMNS,
     Events,
@@ -22,8 +22,8 @@ from traceattn.kineto.events import (
     concatenate,
     numbering,
 )
-from traceattn.kineto.inputs import SEPARATOR
-from traceattn.timeline.launches import lookup
+from traceattn.trace.formats.recording import Graph
+from traceattn.trace.inputs import SEPARATOR
 
 _INPUT_PARTS = 4  # dims, types, values and strides
 _MAX_NUMBER = 1 << 40  # far beyond any sequence number, and far from overflowing when added to

@@ -7,7 +7,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from traceattn.kineto.events import Floats, Indexes, Ints, Nanoseconds
+from traceattn.trace.events import Floats, Indexes, Ints, Nanoseconds
 
 
 def pick(values: NDArray[Any], index: Indexes, missing: Any = -1) -> NDArray[Any]:

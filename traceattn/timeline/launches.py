@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from traceattn.kineto.events import Events, Indexes, Ints, Kind, Mask, Rows
 from traceattn.timeline.collective_names import COLLECTIVE_KERNEL, DEVICE_ANNOTATION
 from traceattn.timeline.intervals import pick
+from traceattn.trace.events import Events, Indexes, Ints, Kind, Mask, Rows
 
 KERNEL_LAUNCH = r"^(cu|cuda|hip)\w*(Launch\w*Kernel|GraphLaunch)|^ur\w*KernelLaunch|^ze\w*LaunchKernel"
 

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
-from traceattn.formats.recording import Module
-from traceattn.kineto.events import Floats, Indexes, numbering
 from traceattn.timeline.intervals import total_by
+from traceattn.trace.events import Floats, Indexes, numbering
+from traceattn.trace.formats.recording import Module
 
 _INDEX = re.compile(r"(?<![^._])\d+(?![^.])")  # as in `layers.3` and `Block_3`
 _ANY_NUMBER = re.compile(r"\d+(?![^.])")  # as in `denselayer3`, but also in `conv1`

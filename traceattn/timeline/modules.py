@@ -5,8 +5,6 @@ from functools import cached_property
 import numpy as np
 from msgspec import Struct
 
-from traceattn.formats.recording import Origins, Site
-from traceattn.kineto.events import Floats, Indexes, Ints, Kind, Mask, Nanoseconds
 from traceattn.timeline.graphs import CapturedOps
 from traceattn.timeline.intervals import pick, total_by
 from traceattn.timeline.launches import lookup
@@ -14,6 +12,8 @@ from traceattn.timeline.model import Timeline
 from traceattn.timeline.module_tree import ModuleTree, short_path
 from traceattn.timeline.spans import Spans
 from traceattn.timeline.stacks import Stacks
+from traceattn.trace.events import Floats, Indexes, Ints, Kind, Mask, Nanoseconds
+from traceattn.trace.formats.recording import Origins, Site
 
 MOST = 2 / 3  # of some time. At a half, a name would stand for work of which as much lies elsewhere.
 

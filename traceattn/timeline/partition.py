@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from traceattn.errors import TraceError
-from traceattn.kineto.events import Events, Ints, Kind, numbering
-from traceattn.kineto.reader import Trace
 from traceattn.timeline.launches import lookup
+from traceattn.trace.events import Events, Ints, Kind, numbering
+from traceattn.trace.reader import Trace
 
 MINOR_DEVICE_SHARE = 0.01  # a device that only sees a stray copy is no member of the job
 REPEATED_ID_SHARE = 0.5  # of the work on a device; within one process, only a graph or a copy spans two GPUs

@@ -5,8 +5,8 @@ from functools import cached_property
 import numpy as np
 from msgspec import Struct
 
-from traceattn.kineto.events import Events, Indexes, Ints, Kind, Mask, Nanoseconds, Rows
 from traceattn.timeline.intervals import Intervals, pick
+from traceattn.trace.events import Events, Indexes, Ints, Kind, Mask, Nanoseconds, Rows
 
 
 class Places:

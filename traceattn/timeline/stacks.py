@@ -10,10 +10,10 @@ from enum import IntEnum
 
 import numpy as np
 
-from traceattn.formats.recording import Module, Site
-from traceattn.kineto.events import Indexes, Ints, Mask, numbering
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.spans import Spans
+from traceattn.trace.events import Indexes, Ints, Mask, numbering
+from traceattn.trace.formats.recording import Module, Site
 
 MODULE_PREFIX = "nn.Module: "
 _FRAME = re.compile(r"(?P<file>.+\.py|<ipython-input[^>]*>)\((?P<line>\d{1,9})\): ")

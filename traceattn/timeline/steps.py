@@ -2,19 +2,15 @@
 
 import re
 from itertools import compress, pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec import Struct
 
-from traceattn.kineto.events import Events, Indexes, Ints, Mask, Nanoseconds, Rows
-from traceattn.timeline.host_names import PROFILER_STEP
+from traceattn.timeline.host_events import HostEvents
+from traceattn.timeline.host_names import PROFILER_STEP, SERVING_STEP, serving_phase
 from traceattn.timeline.intervals import Intervals
-from traceattn.timeline.serving import SERVING_STEP, serving_phase
 from traceattn.timeline.spans import Spans
-
-if TYPE_CHECKING:
-    from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Events, Indexes, Ints, Mask, Nanoseconds, Rows
 
 OPTIMIZER_STEP = r"^Optimizer\.step#"
 OPTIMIZER_KERNEL = r"multi_tensor_apply|[Ff]used(Adam|Sgd|SGD|Lamb(?!da)|LAMB|Adagrad)"
@@ -46,7 +42,7 @@ class HostSteps(Struct, frozen=True):
         return np.where((step >= 0) & (runs_on[step] | (time_ns <= self.end_ns[step])), step, -1)
 
 
-def find_steps(timeline: "Timeline", launch_ns: Nanoseconds, work: Rows, extent_ns: tuple[int, int]) -> HostSteps:
+def find_steps(timeline: HostEvents, launch_ns: Nanoseconds, work: Rows, extent_ns: tuple[int, int]) -> HostSteps:
     """`launch_ns` is ascending, with one entry for each row of `work` unless all work was lost."""
     annotations, recording = timeline.annotations, timeline.trace.header.recording
     if steps := _from_serving(annotations.named(SERVING_STEP), timeline.calls, launch_ns):
@@ -62,7 +58,7 @@ def find_steps(timeline: "Timeline", launch_ns: Nanoseconds, work: Rows, extent_
     return _cut_at_optimizer(timeline, _between(extent_ns, [], "whole-trace"), launch_ns, work)
 
 
-def _cut_at_optimizer(timeline: "Timeline", spans: HostSteps, launch_ns: Nanoseconds, work: Rows) -> HostSteps:
+def _cut_at_optimizer(timeline: HostEvents, spans: HostSteps, launch_ns: Nanoseconds, work: Rows) -> HostSteps:
     """Cut up each span that holds several training steps, such as a marker around an epoch."""
     events, optimizer = timeline.events, timeline.annotations.named(OPTIMIZER_STEP).outermost()
     if len(optimizer) <= 1 or np.bincount(spans.step_of(events.start_ns[optimizer.row]) + 1)[1:].max(initial=0) <= 1:

@@ -1,17 +1,15 @@
 """Finding the steps that are of another kind than the usual training step: evaluations, and steps that tune kernels."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 
-from traceattn.kineto.events import Floats, Ints, Kind, Mask, Rows
 from traceattn.timeline.collective_names import COLLECTIVE_KERNEL
 from traceattn.timeline.intervals import total_by
+from traceattn.timeline.stepped_work import SteppedWork
 from traceattn.timeline.steps import OPTIMIZER_STEP
-
-if TYPE_CHECKING:
-    from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Floats, Ints, Kind, Mask, Rows
 
 # The thresholds are chosen, not measured.
 LEAST_FORWARD_SHARE = 0.1  # of a training step's work. A forward pass is about a third of it
@@ -38,7 +36,7 @@ class Unusual(Struct, frozen=True):
     mean_ns: float
 
 
-def without_backward(timeline: "Timeline") -> Mask:
+def without_backward(timeline: SteppedWork) -> Mask:
     """The steps that do not train, such as validation steps, in a trace whose other steps do."""
     events, work = timeline.events, timeline.work
     none = np.zeros(timeline.steps, bool)
@@ -62,7 +60,7 @@ def without_backward(timeline: "Timeline") -> Mask:
     return ~trains if replays[has_backward].any() else ~trains & ~replays
 
 
-def with_extra_forward(timeline: "Timeline") -> Mask:
+def with_extra_forward(timeline: SteppedWork) -> Mask:
     """The training steps that also hold an evaluation, or other work without gradients."""
     if timeline.steps < 2 or not len(timeline.autograd.engine):
         return np.zeros(timeline.steps, bool)
@@ -85,7 +83,7 @@ def with_extra_forward(timeline: "Timeline") -> Mask:
     )
 
 
-def with_tuning(timeline: "Timeline") -> Mask:
+def with_tuning(timeline: SteppedWork) -> Mask:
     """The steps in which Triton, Inductor or cuDNN times kernels to pick the fastest."""
     events = timeline.events
     labelled = np.append(timeline.annotations.named(_TUNING_RANGE).row, timeline.ops.named(_TUNING_RANGE).row)
@@ -100,7 +98,7 @@ def with_tuning(timeline: "Timeline") -> Mask:
     return is_tuning | (has_syncs & (_count_by_step(timeline, _timed_repeats(timeline, kernels)) > 0))
 
 
-def _timed_repeats(timeline: "Timeline", kernels: Ints) -> Rows:
+def _timed_repeats(timeline: SteppedWork, kernels: Ints) -> Rows:
     """The first launches of runs in which one kernel is repeated with a timer on either side.
 
     Triton clears the cache before each repeat, so every second kernel is the same one:
@@ -118,16 +116,16 @@ def _timed_repeats(timeline: "Timeline", kernels: Ints) -> Rows:
     return work.launch[kernels[run_start[run_end - run_start >= 2 * TIMED_REPEATS] + 2]]
 
 
-def _has_optimizer(timeline: "Timeline") -> Mask:
+def _has_optimizer(timeline: SteppedWork) -> Mask:
     return _count_by_step(timeline, timeline.annotations.named(OPTIMIZER_STEP).row) > 0
 
 
-def _is_forward(timeline: "Timeline") -> Mask:
+def _is_forward(timeline: SteppedWork) -> Mask:
     is_collective = timeline.events.named(timeline.work.row, COLLECTIVE_KERNEL)
     return ~timeline.autograd.is_backward(timeline.work.place) & ~is_collective & ~_updates_weights(timeline)
 
 
-def _updates_weights(timeline: "Timeline") -> Mask:
+def _updates_weights(timeline: SteppedWork) -> Mask:
     """The work between a step's last backward op and the end of its last optimizer, which includes clipping.
 
     The optimizer's own range will not do, as Lightning runs both passes inside it.
@@ -138,7 +136,7 @@ def _updates_weights(timeline: "Timeline") -> Mask:
     return (launch_ns > backward_end_ns) & (launch_ns < optimizer_end_ns) & bool(len(timeline.autograd.engine))
 
 
-def _last_end_by_step_ns(timeline: "Timeline", rows: Rows) -> Ints:
+def _last_end_by_step_ns(timeline: SteppedWork, rows: Rows) -> Ints:
     """The step's start, where it has none of the rows."""
     step = timeline.host_steps.step_of(timeline.events.start_ns[rows])
     end_ns = timeline.host_steps.start_ns.copy()
@@ -146,10 +144,10 @@ def _last_end_by_step_ns(timeline: "Timeline", rows: Rows) -> Ints:
     return end_ns
 
 
-def _count_by_step(timeline: "Timeline", rows: Rows) -> Ints:
+def _count_by_step(timeline: SteppedWork, rows: Rows) -> Ints:
     step = timeline.host_steps.step_of(timeline.events.start_ns[rows])
     return np.bincount(step[step >= 0], minlength=timeline.steps)
 
 
-def _time_by_step_ns(timeline: "Timeline", which: Mask) -> Floats:
+def _time_by_step_ns(timeline: SteppedWork, which: Mask) -> Floats:
     return total_by(timeline.step[which], timeline.work.duration_ns[which], timeline.steps)

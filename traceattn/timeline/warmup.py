@@ -1,16 +1,14 @@
 """Finding the steps that say nothing about steady training: cold ones, and those that capture a CUDA graph."""
 
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 from msgspec import Struct
 
-from traceattn.kineto.events import Indexes, Kind, Mask, Nanoseconds
 from traceattn.timeline import host_names
 from traceattn.timeline.intervals import NOTHING, Intervals
-
-if TYPE_CHECKING:
-    from traceattn.timeline.model import Timeline
+from traceattn.timeline.stepped_work import SteppedWork
+from traceattn.trace.events import Indexes, Kind, Mask, Nanoseconds
 
 # Chosen, not measured, but for the first: warm launches take 3 to 50 µs, and cold ones took 2 to 350 ms on an A100.
 SLOW_FIRST_CALL_NS = 2_000_000
@@ -41,7 +39,7 @@ class Warmup(Struct, frozen=True):
     first_calls: Intervals = NOTHING  # where the device stood idle for a kernel's first call
 
 
-def find_warmup(timeline: "Timeline") -> tuple[Warmup, Mask]:
+def find_warmup(timeline: SteppedWork) -> tuple[Warmup, Mask]:
     """What is not steady in a timeline that still has all its steps, and which steps are."""
     if not timeline.has_launches or not len(timeline.work):
         return Warmup(timeline.steps), np.ones(timeline.steps, bool)
@@ -67,7 +65,7 @@ def find_warmup(timeline: "Timeline") -> tuple[Warmup, Mask]:
     return warmup, is_steady
 
 
-def _cold_time_ns(timeline: "Timeline", first_calls: Intervals) -> tuple[ColdSign | None, Nanoseconds]:
+def _cold_time_ns(timeline: SteppedWork, first_calls: Intervals) -> tuple[ColdSign | None, Nanoseconds]:
     """The first sign of a cold start that is found, and the time that it takes in each cold step."""
     compiling = _labelled(timeline, host_names.COMPILATION)
     compiling_ns = _if_only_at_the_start(_where_large(timeline, compiling))
@@ -79,7 +77,7 @@ def _cold_time_ns(timeline: "Timeline", first_calls: Intervals) -> tuple[ColdSig
     return "slow-first-step" if excess_ns.any() else None, excess_ns
 
 
-def _starting_ns(timeline: "Timeline", first_calls: Intervals) -> Nanoseconds:
+def _starting_ns(timeline: SteppedWork, first_calls: Intervals) -> Nanoseconds:
     """The time of libraries' start-up and kernels' first calls, in the leading steps of which it is a large part."""
     libraries = _library_starts(timeline)
     starts_a_library = _time_in_steps_ns(timeline, libraries) > LIBRARY_START_NS
@@ -89,7 +87,7 @@ def _starting_ns(timeline: "Timeline", first_calls: Intervals) -> Nanoseconds:
     return _leading(np.where(is_starting, _where_large(timeline, first_calls | libraries), 0))
 
 
-def _has_very_slow_first_call(timeline: "Timeline", first_calls: Intervals) -> bool:
+def _has_very_slow_first_call(timeline: SteppedWork, first_calls: Intervals) -> bool:
     """In the first step. One call can load a whole library, as the first convolution loads cuDNN."""
     first_end_ns = timeline.step_end_ns[0]
     very_slow = first_calls.longer_than(VERY_SLOW_CALL_NS)
@@ -102,24 +100,24 @@ def _has_very_slow_first_call(timeline: "Timeline", first_calls: Intervals) -> b
     return comes_back.total_ns < VERY_SLOW_CALL_NS
 
 
-def _library_starts(timeline: "Timeline") -> Intervals:
+def _library_starts(timeline: SteppedWork) -> Intervals:
     return (
         timeline.calls.named(host_names.LIBRARY_START).intervals()
         | timeline.overhead.named(host_names.LIBRARY_START).intervals()
     )
 
 
-def _slow_first_calls(timeline: "Timeline") -> Intervals:
+def _slow_first_calls(timeline: SteppedWork) -> Intervals:
     """Where the device stands idle for long while the host leads up to a kernel that the trace has not yet seen."""
     first = np.unique(timeline.events.name[timeline.work.row], return_index=True)[1]
     return _idle_in(timeline, _leading_up(timeline, first[_is_kernel(timeline)[first]]))
 
 
-def _is_kernel(timeline: "Timeline") -> Mask:
+def _is_kernel(timeline: SteppedWork) -> Mask:
     return timeline.events.kind[timeline.work.row] == Kind.KERNEL
 
 
-def _leading_up(timeline: "Timeline", kernels: Indexes) -> Intervals:
+def _leading_up(timeline: SteppedWork, kernels: Indexes) -> Intervals:
     """Where the host may be loading these kernels: in the launch, or before it in torch's own op."""
     events, work = timeline.events, timeline.work
     op = timeline.ops.row_at(work.place[kernels])
@@ -133,14 +131,14 @@ def _leading_up(timeline: "Timeline", kernels: Indexes) -> Intervals:
     return Intervals.union(start_ns, events.end_ns[work.launch[kernels]])
 
 
-def _idle_in(timeline: "Timeline", calls: Intervals) -> Intervals:
+def _idle_in(timeline: SteppedWork, calls: Intervals) -> Intervals:
     """Only long stretches. A launch is also slow behind a full queue, and when the profiler asks for a buffer."""
     if not len(calls := calls.longer_than(SLOW_FIRST_CALL_NS)):
         return NOTHING
     return (calls - _device_busy(timeline) - _profilers(timeline)).longer_than(SLOW_FIRST_CALL_NS)
 
 
-def _first_step_excess_ns(timeline: "Timeline") -> Nanoseconds:
+def _first_step_excess_ns(timeline: SteppedWork) -> Nanoseconds:
     """For the first step, by how much it is longer than any like it, if it is far longer and the device idle."""
     excess_ns, phases = np.zeros(timeline.steps, np.int64), timeline.host_steps.phases
     alike = [step for step in range(1, timeline.steps) if not phases or phases[step] == phases[0]]
@@ -160,7 +158,7 @@ def _first_step_excess_ns(timeline: "Timeline") -> Nanoseconds:
     return excess_ns
 
 
-def _captures(timeline: "Timeline") -> Intervals:
+def _captures(timeline: SteppedWork) -> Intervals:
     """A capture whose end is not in the trace goes on to the end of the steps."""
     events, calls = timeline.events, timeline.calls
     begun_ns = np.sort(events.start_ns[calls.named("StreamBeginCapture").row])
@@ -169,28 +167,28 @@ def _captures(timeline: "Timeline") -> Intervals:
     return Intervals.union(begun_ns, following_end_ns)
 
 
-def _labelled(timeline: "Timeline", pattern: str) -> Intervals:
+def _labelled(timeline: SteppedWork, pattern: str) -> Intervals:
     return timeline.annotations.named(pattern).intervals() | timeline.ops.named(pattern).intervals()
 
 
-def _device_busy(timeline: "Timeline") -> Intervals:
+def _device_busy(timeline: SteppedWork) -> Intervals:
     events, rows = timeline.events, timeline.uncounted_work
     return timeline.busy | Intervals.union(events.start_ns[rows], events.end_ns[rows])
 
 
-def _profilers(timeline: "Timeline") -> Intervals:
+def _profilers(timeline: SteppedWork) -> Intervals:
     return timeline.overhead.named(host_names.PROFILER_WORK).intervals()
 
 
-def _step_ns(timeline: "Timeline") -> Nanoseconds:
+def _step_ns(timeline: SteppedWork) -> Nanoseconds:
     return timeline.step_end_ns - timeline.step_start_ns
 
 
-def _time_in_steps_ns(timeline: "Timeline", intervals: Intervals) -> Nanoseconds:
+def _time_in_steps_ns(timeline: SteppedWork, intervals: Intervals) -> Nanoseconds:
     return intervals.overlap(timeline.step_start_ns, timeline.step_end_ns)
 
 
-def _where_large(timeline: "Timeline", intervals: Intervals) -> Nanoseconds:
+def _where_large(timeline: SteppedWork, intervals: Intervals) -> Nanoseconds:
     """The time in each step, or 0 where it is a small part of it."""
     time_ns = _time_in_steps_ns(timeline, intervals)
     return np.where(time_ns > COLD_SHARE * _step_ns(timeline), time_ns, 0)

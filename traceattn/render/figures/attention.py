@@ -4,10 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import plotly.graph_objects as go
 
-from traceattn.explain.plot_data import tflops_spans
 from traceattn.render.figures.style import COLOURS, new_figure, plain_label
-from traceattn.results.attention import Call
-from traceattn.results.report import Summary
+from traceattn.report.plot_data import tflops_spans
+from traceattn.report.records import Call, Summary
 
 MAX_CALLS = 12
 

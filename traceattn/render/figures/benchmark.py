@@ -2,8 +2,8 @@
 
 import plotly.graph_objects as go
 
+from traceattn.benchmark.records import BenchRow, BenchSummary
 from traceattn.render.figures.style import COLOURS, new_figure, plain_label
-from traceattn.results.benchmark import BenchRow, BenchSummary
 
 
 def bench_figure(result: BenchSummary) -> go.Figure:

@@ -2,10 +2,10 @@
 
 import plotly.graph_objects as go
 
-from traceattn.explain.comparing.waterfall import Waterfall
+from traceattn.comparison.records import Basis, RankedRun, RankingSummary
+from traceattn.comparison.waterfall import Waterfall
+from traceattn.quantities import ms, signed_ms
 from traceattn.render.figures.style import COLOURS, GRID, new_figure, plain_label
-from traceattn.results.comparison import Basis, RankedRun, RankingSummary
-from traceattn.results.wording import ms, signed_ms
 
 SLOWER, FASTER, NEUTRAL = "#d1495b", COLOURS["optimizer"], COLOURS["matmul"]
 ROW_PIXELS = 34

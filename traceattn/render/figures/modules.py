@@ -6,7 +6,7 @@ from typing import Any
 import plotly.graph_objects as go
 
 from traceattn.render.figures.style import COLOURS, new_figure, plain_label
-from traceattn.results.report import Summary
+from traceattn.report.records import Summary
 from traceattn.timeline.module_tree import short_path
 
 MAX_BARS = 15

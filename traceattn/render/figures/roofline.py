@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import plotly.graph_objects as go
 
-from traceattn.explain.roofline_plot import Point, Roof, RooflinePlot
+from traceattn.quantities import ms, percent
 from traceattn.render.figures.style import COLOURS, GRID, new_figure, plain_label
-from traceattn.results.wording import ms, percent
+from traceattn.report.roofline_plot import Point, Roof, RooflinePlot
 
 LARGEST_MARKER_PX = 34
 _LEFT, _RIGHT = {"xaxis": "x", "yaxis": "y"}, {"xaxis": "x2", "yaxis": "y2"}

@@ -9,10 +9,10 @@ import msgspec
 import plotly.graph_objects as go
 from plotly.colors import hex_to_rgb
 
-from traceattn.explain.plot_data import Description, Lane
-from traceattn.kineto.events import numbering
+from traceattn.quantities import duration, label
 from traceattn.render.figures.style import COLOURS, new_figure, plain_label
-from traceattn.results.wording import duration, label
+from traceattn.report.plot_data import Description, Lane
+from traceattn.trace.events import numbering
 
 MAX_BARS = 2500  # per lane, in a figure that is drawn once. More would make it slow to zoom.
 MAX_ZOOM_BYTES = 1_300_000  # the timeline's part of the page's 8 MB: about 180,000 events

@@ -4,7 +4,7 @@ import plotly.graph_objects as go
 
 from traceattn.render.figures.style import COLOURS, new_figure, plain_label
 from traceattn.render.trial import baseline_runs
-from traceattn.results.trial import BaselineRun, TrialRow, TrialSummary
+from traceattn.trials.records import BaselineRun, TrialRow, TrialSummary
 
 _STATUS_COLOURS = {
     "no fix": COLOURS["matmul"],

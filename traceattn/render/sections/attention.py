@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 
 from traceattn.attention.kernel_names import short_name
-from traceattn.render.document import Block, Cell, Items, Table, number_cell
-from traceattn.render.sections.cells import kernel_cell
+from traceattn.quantities import figure, microseconds, ms, number, percent
+from traceattn.render.document import Block, Cell, Items, Table, kernel_cell, number_cell
 from traceattn.render.sections.ops import mfu_sentence
-from traceattn.results.attention import Call
-from traceattn.results.report import Summary
-from traceattn.results.wording import figure, microseconds, ms, number, percent
+from traceattn.report.records import Call, Summary
 
 _EVIDENCE = {
     "ops": "op ancestry",

@@ -3,12 +3,11 @@
 import html
 from collections.abc import Sequence
 
-from traceattn.explain.catalogue import Catalogue, NameTime
-from traceattn.render.document import Block, Cell, Section, Table, number_cell, printable
-from traceattn.render.sections.cells import kernel_cell
+from traceattn.quantities import ms, number
+from traceattn.render.document import Block, Cell, Section, Table, kernel_cell, number_cell, printable
 from traceattn.render.sections.ops import MAX_NAME_CHARS, MAX_OPS, kernel_rows, op_rows
-from traceattn.results.report import Summary
-from traceattn.results.wording import ms, number
+from traceattn.report.catalogue import Catalogue, NameTime
+from traceattn.report.records import Summary
 
 FIRST_ROWS = 12
 # Each table's part of the page's 8 MB, of which plotly takes 4.7. That is room for about 700 kernels.

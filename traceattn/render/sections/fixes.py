@@ -4,9 +4,10 @@ from collections.abc import Sequence
 
 import msgspec
 
+from traceattn.causes.finding import BEST_COMBINATION, Finding, predicted_gain
+from traceattn.quantities import figure, ms
 from traceattn.render.document import UNKNOWN, Cell, Section, Table, number_cell
-from traceattn.results.advice import BEST_COMBINATION, Finding, Prediction
-from traceattn.results.wording import figure, ms, predicted_gain
+from traceattn.replay.prediction import Prediction
 
 FIRST_FIXES = 3
 

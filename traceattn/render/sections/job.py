@@ -1,9 +1,9 @@
 """The sections on a job's ranks and collectives."""
 
+from traceattn.quantities import counted, figure, ms, number, size
 from traceattn.render.document import Block, Cell, Table, number_cell
-from traceattn.results.job import Collective, Rank
-from traceattn.results.report import Summary
-from traceattn.results.wording import counted, figure, ms, number, size
+from traceattn.replay.job import Collective, Rank
+from traceattn.report.records import Summary
 
 MAX_COLLECTIVES = 12
 _LIMITS = {"waiting": "waiting", "small-messages": "small messages", "slow-link": "slow link", "bandwidth": "bandwidth"}

@@ -1,9 +1,8 @@
 """The sections on modules and on memory."""
 
+from traceattn.quantities import figure, ms, number, percent
 from traceattn.render.document import Block, Cell, Table, number_cell
-from traceattn.results.modules import Memory
-from traceattn.results.report import Summary
-from traceattn.results.wording import figure, ms, number, percent
+from traceattn.report.records import Memory, Summary
 from traceattn.timeline.module_tree import short_path
 
 MAX_TYPES = 12

@@ -2,11 +2,9 @@
 
 from collections.abc import Sequence
 
-from traceattn.render.document import Block, Cell, Items, Table, number_cell
-from traceattn.render.sections.cells import kernel_cell
-from traceattn.results.ops import KernelTime, OpTime
-from traceattn.results.report import Summary
-from traceattn.results.wording import figure, ms, number, percent
+from traceattn.quantities import figure, ms, number, percent
+from traceattn.render.document import Block, Cell, Items, Table, kernel_cell, number_cell
+from traceattn.report.records import KernelTime, OpTime, Summary
 
 MAX_OPS = 20
 MAX_NAME_CHARS = 40

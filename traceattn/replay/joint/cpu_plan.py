@@ -7,8 +7,6 @@ hands the ops' time to a make-believe device, one piece of work for each categor
 import numpy as np
 
 from traceattn.attention.finder import Attention
-from traceattn.budget.host import Host
-from traceattn.kineto.events import Ints, Nanoseconds
 from traceattn.replay.plan import (
     HostPart,
     Moments,
@@ -23,6 +21,8 @@ from traceattn.replay.turns import order_turns
 from traceattn.timeline.categories import Category
 from traceattn.timeline.intervals import Intervals, distinct, share_out
 from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Ints, Nanoseconds
+from traceattn.waits.host import Host
 
 # The pieces of each stretch. Unfused attention has one of its own, ahead of the rest of attention.
 _PIECES = np.array([Category.ATTENTION, *Category])

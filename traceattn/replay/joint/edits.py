@@ -7,12 +7,12 @@ from functools import cached_property
 
 import numpy as np
 
-from traceattn.kineto.events import Floats, Indexes, Ints
-from traceattn.replay.costs import Edit
+from traceattn.replay.edits import Pieces
 from traceattn.replay.plan import Plan
 from traceattn.timeline.intervals import pick, total_by
 from traceattn.timeline.launches import lookup
 from traceattn.timeline.model import Timeline
+from traceattn.trace.events import Floats, Indexes, Ints
 
 # Three rows, with a column for each piece of work: hashes of its op, kernel and shapes; of its op and kernel; and of
 # its op alone. They are the same in every process.
@@ -60,12 +60,13 @@ class Carrier:
             offset += len(known)
         return source
 
-    def widen(self, edit: Edit) -> Edit:
+    def widen(self, pieces: Pieces) -> Pieces:
         """The edit of each piece of the focus, then that of each signature, and last that of unknown work: none."""
-        return Edit(
-            device_share=self._shares(edit.device_share),
-            host_share=self._shares(edit.host_share),
-            drops_sync=self._shares(np.where(edit.drops_sync, 0.0, 1.0)) == 0,
+        return Pieces(
+            device_share=self._shares(pieces.device_share),
+            host_share=self._shares(pieces.host_share),
+            pause_share=self._shares(pieces.pause_share),
+            drops_sync=self._shares(np.where(pieces.drops_sync, 0.0, 1.0)) == 0,
         )
 
     def _shares(self, share: Floats) -> Floats:
@@ -80,5 +81,5 @@ class Carrier:
         return np.concatenate([*parts, [1.0]])
 
 
-def edit_at(widened: Edit, sources: Indexes) -> Edit:
-    return Edit(*(getattr(widened, column.name)[sources] for column in fields(widened)))
+def pieces_at(widened: Pieces, sources: Indexes) -> Pieces:
+    return Pieces(*(getattr(widened, column.name)[sources] for column in fields(widened)))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from traceattn.kineto.events import Floats, Indexes
+from traceattn.trace.events import Floats, Indexes
 
 WIDE_LEVEL = 16  # links; one pass through numpy costs about as much as this many in a Python loop
 

@@ -11,12 +11,12 @@ from itertools import count
 
 import numpy as np
 
-from traceattn.kineto.events import Floats
 from traceattn.replay.costs import Costs
-from traceattn.replay.joint.courses import Course, Stop
 from traceattn.replay.joint.links import Link, Links
+from traceattn.replay.joint.rank_steps import RankSteps, Stop
 from traceattn.replay.simulation import run_times_ns
 from traceattn.replay.turns import NO_RUN, Run
+from traceattn.trace.events import Floats
 
 STEADY_NS = 1.0  # two repeats whose lengths differ by less are the same
 
@@ -28,25 +28,25 @@ class DeadlockError(Exception):
     """The ranks would wait for one another for ever, so their collectives cannot have met like this."""
 
 
-def rank_delays_ns(course: Course, costs: Costs, host_transfer_share: float) -> list[Floats]:
-    order = course.plan.order
+def rank_delays_ns(member: RankSteps, costs: Costs, host_transfer_share: float) -> list[Floats]:
+    order = member.plan.order
     run_ns, issued_end_ns = run_times_ns(order, costs)
     work_ns = costs.duration_ns[order.run_first]
-    call_ns = course.matched.transfer_ns * host_transfer_share
+    call_ns = member.matched.transfer_ns * host_transfer_share
     once = [np.zeros(1), np.array([costs.host_total_ns])]
     return [*once, run_ns, issued_end_ns, work_ns, -work_ns, costs.block_at_ns, -costs.block_at_ns, call_ns]
 
 
-def _delay_counts(course: Course) -> list[int]:
-    runs, blocks = len(course.plan.order.run_first), len(course.stop)
-    return [1, 1, runs, runs, runs, runs, blocks, blocks, len(course.matched.calls)]
+def _delay_counts(member: RankSteps) -> list[int]:
+    runs, blocks = len(member.plan.order.run_first), len(member.stop)
+    return [1, 1, runs, runs, runs, runs, blocks, blocks, len(member.matched.calls)]
 
 
 class Network:
-    def __init__(self, courses: Sequence[Course]) -> None:
+    def __init__(self, members: Sequence[RankSteps]) -> None:
         layout = _Layout()
-        for course in courses:
-            _RankLayout(layout, course).lay_out()
+        for member in members:
+            _RankLayout(layout, member).lay_out()
         try:
             self._links = Links(layout.links, layout.new_moment())
         except CycleError:
@@ -88,13 +88,13 @@ class _Layout:
 class _RankLayout:
     """Follows one rank's turns as `simulation.simulate` does, and notes the links instead of the times."""
 
-    def __init__(self, layout: _Layout, course: Course) -> None:
-        self.layout, self.course = layout, course
-        offsets = np.cumsum([layout.delays, *_delay_counts(course)]).tolist()
+    def __init__(self, layout: _Layout, member: RankSteps) -> None:
+        self.layout, self.member = layout, member
+        offsets = np.cumsum([layout.delays, *_delay_counts(member)]).tolist()
         layout.delays = offsets.pop()
         self.first = dict(zip(_KINDS, offsets, strict=True))  # the first delay of each kind
         self.meetings_of: defaultdict[int, list[int]] = defaultdict(list)
-        matched = course.matched
+        matched = member.matched
         for call, meeting in zip(matched.attending_call.tolist(), matched.attended_meeting.tolist(), strict=True):
             self.meetings_of[call].append(meeting)
 
@@ -106,11 +106,11 @@ class _RankLayout:
 
     def lay_out(self) -> None:
         host_opening, first = self.held, self.first
-        for turn in self.course.plan.order.turns:
+        for turn in self.member.plan.order.turns:
             if isinstance(turn, Run):
                 self._run(turn)
                 continue
-            stop, call = self.course.stop[turn.block], int(self.course.call_of_block[turn.block])
+            stop, call = self.member.stop[turn.block], int(self.member.call_of_block[turn.block])
             if stop == Stop.STARTS_CALL:
                 self._host_call(call, turn.block)
                 continue
@@ -131,14 +131,14 @@ class _RankLayout:
         if turn.awaited_run != NO_RUN:
             links.append((self.run_end[turn.awaited_run], first["run"] + run))
         end = self.layout.latest_of(*links)
-        call = self.course.call_of_work.get(int(self.course.plan.order.run_first[run]))
+        call = self.member.call_of_work.get(int(self.member.plan.order.run_first[run]))
         if call is not None:
             arrival = self.layout.latest_of((end, first["minus_work"] + run))
             end = self._meet(call, arrival, first["work"] + run)
         self.run_end[run] = self.queue_end[queue] = end
 
     def _host_call(self, call: int, block: int) -> None:
-        first, queue = self.first, ("thread", int(self.course.matched.calls.lane[call]))
+        first, queue = self.first, ("thread", int(self.member.matched.calls.lane[call]))
         arrival = self.layout.latest_of((self._free(queue), first["none"]), (self.held, first["at"] + block))
         self.queue_end[queue] = self._meet(call, arrival, first["call"] + call)
 
@@ -148,6 +148,6 @@ class _RankLayout:
         layout.links[end].append((arrival, transfer))
         for meeting in self.meetings_of[call]:
             layout.links[layout.meeting[meeting]].append((arrival, self.first["none"]))
-            if self.course.matched.waits_for_others[call]:
+            if self.member.matched.waits_for_others[call]:
                 layout.links[end].append((layout.meeting[meeting], transfer))
         return end

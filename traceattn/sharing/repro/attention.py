@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import FLEX_BLOCK
-from traceattn.formats.recording import Recorded
 from traceattn.sharing.repro.calls import MainCall
 from traceattn.sharing.repro.case import DTYPES, FLOATS, CannotRebuildError, Case, Tensor, literal
 from traceattn.sharing.repro.operands import Operands, mask_code, qkv_code, read_operands, sequence_offsets
+from traceattn.trace.formats.recording import Recorded
 
 _SDPA_BACKENDS = {
     "sdpa-flash": "FLASH_ATTENTION",

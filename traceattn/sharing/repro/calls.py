@@ -8,12 +8,12 @@ import numpy as np
 from traceattn.attention.finder import CallKind
 from traceattn.attention.regions import known_ops
 from traceattn.attention.rows import attention_rows
-from traceattn.explain.sections.attention import CallTimes
-from traceattn.explain.study import Study
-from traceattn.kineto.events import Indexes, Mask
-from traceattn.kineto.inputs import Inputs
+from traceattn.replay.study import Study
+from traceattn.report.attention import CallTimes
 from traceattn.sharing.repro.case import Traced
 from traceattn.timeline.intervals import pick
+from traceattn.trace.events import Indexes, Mask
+from traceattn.trace.inputs import Inputs
 
 SDPA_OP = r"^aten::(scaled_dot_product_attention|_scaled_dot_product_\w+_attention(_for_cpu)?)$"
 

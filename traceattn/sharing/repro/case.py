@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from traceattn.kineto.inputs import Inputs
+from traceattn.trace.inputs import Inputs
 
 DTYPES = {
     "fp16": "torch.float16",

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from traceattn.attention.shape import Shape
-from traceattn.formats.recording import Recorded
 from traceattn.sharing.repro.calls import MainCall
 from traceattn.sharing.repro.case import DTYPES, FLOATS, CannotRebuildError, Tensor, literal
+from traceattn.trace.formats.recording import Recorded
 
 MAX_SEQUENCES = 100_000  # in one call; beyond any real batch
 _AUTOCAST_DTYPES = ("fp16", "bf16")

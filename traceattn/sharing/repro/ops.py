@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from traceattn.explain.sections.grouping import groups_by_total
-from traceattn.explain.study import Study
-from traceattn.kineto.events import Indexes, Rows
-from traceattn.kineto.inputs import Inputs
+from traceattn.replay.study import Study
 from traceattn.sharing.repro.calls import ran_on_tf32
 from traceattn.sharing.repro.case import DTYPES, CannotRebuildError, Case, Tensor, Traced, literal
+from traceattn.timeline.grouping import groups_by_total
+from traceattn.trace.events import Indexes, Rows
+from traceattn.trace.inputs import Inputs
 
 # Each op's arguments, in the order of its schema. `name=` is for one that must be passed by its name.
 # T: a tensor, or a number in its place. rows, classes: integers that index the first or the second dimension of the

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.resources import files
 
+from traceattn.cost.gpus import peak_of
 from traceattn.errors import TraceError
-from traceattn.explain.study import Study
 from traceattn.files import with_checksum
-from traceattn.hardware.peaks import peak_of
-from traceattn.results.wording import counted
+from traceattn.quantities import counted
+from traceattn.replay.study import Study
 from traceattn.sharing.repro.attention import attention_case
 from traceattn.sharing.repro.calls import main_calls
 from traceattn.sharing.repro.case import CannotRebuildError, Case, Traced, checksum, literal

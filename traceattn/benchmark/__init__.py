@@ -1,0 +1,1 @@
+"""What the measurements of `traceattn bench` mean, alone and for a recorded step."""

@@ -1,4 +1,0 @@
-"""Applies fixes inside an unedited script, and watches its losses, batches and masks.
-
-Importing the package itself, `pulse` or `running` does not load torch.
-"""

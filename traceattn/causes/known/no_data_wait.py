@@ -1,0 +1,56 @@
+"""A loader that does not keep up."""
+
+from traceattn.causes.cause import Absent, Cause, Match, Words
+from traceattn.quantities import ms
+from traceattn.replay.editable import EditableStep
+from traceattn.replay.plan import HostPart
+from traceattn.replay.study import Study
+from traceattn.replay.wait_sizes import wait_sizes
+from traceattn.waits.parts import Wait
+from traceattn.waits.summary import idle_during_ns
+
+
+class NoDataWait(Cause[Match]):
+    """The GPU waits for batches. More workers help, but each has a copy of the dataset. So an iterable dataset must
+    shard by worker, or each yields all of it, and a generator that the dataset holds needs a seed for each worker.
+    `persistent_workers` is never advised: such workers miss what the loop changes in the dataset between epochs."""
+
+    name, code = "no-data-wait", "data-wait"
+    lines = ("DataLoader(..., num_workers=8, pin_memory=True)  # an iterable dataset must shard by worker",)
+    removes_waiting = True
+
+    def detect(self, step: EditableStep) -> list[Match] | Absent:
+        sizes = wait_sizes(step.study)
+        return [Match(is_advised=sizes.exceeds(Wait.DATA), is_largest_wait=sizes.must_be_advised(Wait.DATA))]
+
+    def price(self, match: Match, step: EditableStep) -> None:
+        step.edit = step.edit.without_host(HostPart.DATA).unblocking("upload")
+
+    def describe(self, match: Match, study: Study) -> Words:
+        host = study.host
+        if idle_during_ns(study, Wait.DATA, host.staging) > idle_during_ns(study, Wait.DATA, host.loading):
+            title = "Upload from pinned memory, as the GPU waits while pageable memory is staged"
+            remedy = "Most of it is copying from pageable memory. Use pin_memory=True, and copy with non_blocking=True."
+        else:
+            title, remedy = _more_workers(study)
+        return Words(
+            title=title,
+            evidence=f"The step waits {ms(wait_sizes(study).ms[Wait.DATA])} for data. {remedy}",
+            change="No wait",
+            table="waits",
+            where={"cause": ("wait_data",)},
+        )
+
+
+def _more_workers(study: Study) -> tuple[str, str]:
+    """The title and the remedy. Each worker has a copy of the dataset, so more of them can repeat its data."""
+    recording = study.timeline.trace.header.recording
+    is_iterable = recording.iterable_dataset if recording else None
+    workers = "Give the DataLoader more workers and pin_memory=True, and copy with non_blocking=True."
+    sharding = "must first shard its data by get_worker_info(), or each worker yields all of it."
+    generator = "A random generator that the dataset holds needs a seed for each worker and epoch."
+    if is_iterable:
+        title = "Shard the iterable dataset by worker, and then give the DataLoader more workers"
+        return title, f"{workers} The dataset is iterable, so it {sharding} {generator}"
+    if_iterable = f" An iterable dataset {sharding}" if is_iterable is None else ""
+    return "Make the DataLoader keep up with the step", f"{workers}{if_iterable} {generator}"

@@ -1,0 +1,43 @@
+"""fp32 matmuls that do not use the tensor cores."""
+
+from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.pricing.matmuls import (
+    AMPERE,
+    BLIND_MATMUL_SHARE,
+    MATMUL_SPREAD,
+    matmul_times_ns,
+    share_of_work_text,
+    without_tensor_cores,
+)
+from traceattn.quantities import ms
+from traceattn.replay.editable import EditableStep
+from traceattn.replay.study import Study
+
+
+class Tf32(Cause[WorkMatch]):
+    """torch does not let fp32 matmuls use tensor cores unless it is told to. From Ampere on, TF32 makes them several
+    times as fast, and keeps fp32's range with 11 bits of precision."""
+
+    name, code, cost = "tf32", "tf32-off", "a little precision"
+    lines = ('torch.set_float32_matmul_precision("high")',)
+    after, excludes = ("bf16", "flash"), ("bf16",)
+
+    def detect(self, step: EditableStep) -> list[WorkMatch] | Absent:
+        capability = step.timeline.device.compute_capability
+        if capability is None or capability < AMPERE:
+            return Absent("TF32 needs an NVIDIA GPU from Ampere on")
+        slow = without_tensor_cores(step.work) & step.remains & ~step.made_half & ~step.made_fused
+        return [WorkMatch(work=step.work, which=slow)] if slow.any() else Absent("no fp32 matmul runs without TF32")
+
+    def price(self, match: WorkMatch, step: EditableStep) -> None:
+        new_ns = matmul_times_ns(step.work, "tf32", padded=False)
+        step.shorten(match.which, new_ns, MATMUL_SPREAD, BLIND_MATMUL_SHARE["tf32"])
+        step.made_tf32 |= match.which
+
+    def describe(self, match: WorkMatch, study: Study) -> Words:
+        return Words(
+            title=f"Allow TF32, as fp32 matmuls are {share_of_work_text(match.work, match.which)}",
+            evidence=f"fp32 matmuls take {ms(match.time_ms)}{match.place}, and run without tensor cores.",
+            lines=self.lines,
+            where={"category": ("matmul",)},
+        )

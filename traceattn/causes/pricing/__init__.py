@@ -1,0 +1,1 @@
+"""The steps of pricing that several causes share."""

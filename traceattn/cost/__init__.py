@@ -1,0 +1,1 @@
+"""GPUs, and what an op of a given shape and dtype costs on one."""

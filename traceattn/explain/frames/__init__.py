@@ -1,1 +1,0 @@
-"""The columns of a report's DataFrames. docs/python.md describes each."""

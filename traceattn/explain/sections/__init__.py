@@ -1,1 +1,0 @@
-"""Each module works out one section of a report's summary."""

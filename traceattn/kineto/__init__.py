@@ -1,1 +1,0 @@
-"""Bytes to event columns: compression, repair and the differences between torch versions."""

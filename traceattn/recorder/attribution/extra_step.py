@@ -1,0 +1,85 @@
+"""One step under the line tracer and a profile of the host, and all that is learned from it."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import msgspec
+from torch.profiler import ProfilerActivity
+
+from traceattn.recorder.attribution import sizes
+from traceattn.recorder.attribution.graph_ops import Capture, graphs_of
+from traceattn.recorder.attribution.graphs import WATCH, noting_replays
+from traceattn.recorder.attribution.lines import LineTracer
+from traceattn.recorder.attribution.module_calls import ModuleCalls
+from traceattn.recorder.attribution.ops import called_ops, roots_of
+from traceattn.recorder.attribution.origins import LearnedStep, sites_of_spots
+from traceattn.recorder.attribution.tolerance import optional, without_torch_warnings
+from traceattn.recorder.device import gpus_in_use
+from traceattn.recorder.profiling import quiet_profile
+from traceattn.trace.formats.recording import Graph, Recorded, Site
+
+
+class ExtraStep:
+    def __init__(self) -> None:
+        self._optimizers = sizes.Optimizers()
+        self._peak_bytes: int | None = None
+        self._step: LearnedStep | None = None
+        self._replayed: list[Capture | None] = []
+        self._captured_sites: list[Site] = []
+
+    @contextmanager
+    def learning(self) -> Iterator[None]:
+        tracer = LineTracer(ModuleCalls(), {"step": self._optimizers.on_step})
+        with ExitStack() as stack:
+            stack.enter_context(noting_replays(self._replayed))
+            with optional("modules and lines"):
+                stack.enter_context(tracer.tracing())
+            stack.enter_context(without_torch_warnings())
+            profile = stack.enter_context(quiet_profile(activities=[ProfilerActivity.CPU], profile_memory=True))
+            tracer.mark_anew()
+            yield
+        needs_objects = not gpus_in_use() or any(self._replayed) or any(spot.generated for spot in tracer.spots)
+        live_objects = gc.get_objects() if needs_objects else []
+        with optional("the peak of memory"):
+            self._peak_bytes = self._peak(profile, live_objects)
+        with optional("modules and lines"):
+            self._learn(tracer, profile, live_objects)
+        live_objects.clear()  # The list holds this frame's own objects too, and would live on in that cycle.
+
+    def _peak(self, profile: Any, live_objects: list[Any]) -> int | None:
+        if self._replayed:  # A graph's tensors were allocated at its capture, and count as free ever since.
+            return sizes.lifetime_peak_bytes()
+        if gpus_in_use():
+            return sizes.gpu_peak_bytes(roots_of(profile))
+        return sizes.cpu_peak_bytes(roots_of(profile), live_objects)
+
+    def _learn(self, tracer: LineTracer, profile: Any, live_objects: list[Any]) -> None:
+        if tracer.failure:
+            raise tracer.failure
+        modules = ModuleCalls()
+        sites = sites_of_spots(tracer, modules, live_objects)
+        if any(self._replayed):
+            self._captured_sites = sites_of_spots(WATCH.tracer, modules, live_objects)
+        self._step = LearnedStep(called_ops(roots_of(profile)), sites, modules)
+
+    def add_to(self, recorded: Recorded, profile: Any) -> Recorded:
+        """`profile` is the finished one of the profiled steps."""
+        fields: dict[str, Any] = {"parameters": tuple(self._optimizers.sets), "peak_memory_bytes": self._peak_bytes}
+        if self._peak_bytes is None:  # The script was too short for an extra step, or its steps allocate nothing.
+            with optional("the peak of memory"):
+                fields["peak_memory_bytes"] = sizes.lifetime_peak_bytes()
+        if self._step:
+            site_numbers: dict[Site, int] = {}
+            with optional("the ops of its CUDA graphs"):
+                fields["graphs"] = self._graphs(profile, site_numbers)
+            with optional("modules and lines"):
+                fields["origins"] = self._step.origins(profile, site_numbers)
+        return msgspec.structs.replace(recorded, **fields)
+
+    def _graphs(self, profile: Any, site_numbers: dict[Site, int]) -> tuple[Graph, ...]:
+        def site_of_spot(spot: int) -> int:
+            return site_numbers.setdefault(self._captured_sites[spot], len(site_numbers))
+
+        return tuple(graphs_of(profile, self._replayed, site_of_spot)) if any(self._replayed) else ()

@@ -1,0 +1,134 @@
+"""What `try` runs inside each process of the script, from the moment that torch is imported.
+
+The observers of losses, batches and masks know nothing of the fixes. They see what the script does, however it came
+to do that.
+"""
+
+import functools
+import time
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from traceattn.recorder.options import Phase
+from traceattn.recorder.trial.batches import Batches
+from traceattn.recorder.trial.contention import Contention
+from traceattn.recorder.trial.fixes import APPLICATIONS
+from traceattn.recorder.trial.heartbeat import Heartbeat
+from traceattn.recorder.trial.losses import Losses
+from traceattn.recorder.trial.mask_watch import MaskWatch
+from traceattn.recorder.trial.models import Call, Models
+from traceattn.recorder.trial.seeding import Seeding
+from traceattn.trace.formats.trial import WATCHED_STEPS, Applied, Observed, RunConfig
+
+_NO_MODEL = "no model was found: the script calls no module with weights outside compiled code"
+
+
+class Observer:
+    def __init__(self, config_json: str) -> None:
+        self._config = config = msgspec.json.decode(config_json, type=RunConfig)
+        self._fixes = {name: apply() for name, apply in APPLICATIONS.items() if name in config.fixes}
+        self._seeding = Seeding()
+        self._losses = Losses(self._before_backward)
+        self._batches = Batches()
+        self._masks = MaskWatch() if config.read_masks else None
+        self._steps = 0
+        self._models = Models(self._adopt)
+        self._contention = Contention()
+        self._heartbeat: Heartbeat | None = None
+        self._first_call_s: float | None = None
+        self._watched_until_s: float | None = None
+        self._trains = False
+        self._notice_optimizers()
+        self._start_watching()
+
+    def on_step(self, phase: Phase) -> None:
+        self._heartbeat = self._heartbeat or Heartbeat(Path(self._config.heartbeat_folder))
+        self._heartbeat.beat()
+        self._contention.on_step(phase)
+        self._steps += 1
+        self._batches.on_step()
+        if self._masks:
+            self._masks.on_step()
+        if self._watching:
+            self._watched_steps += 1
+            self._watched_until_s = time.monotonic()
+            # A short script's schedule can begin to time steps sooner.
+            if self._watched_steps == WATCHED_STEPS or phase not in ("first", "skip"):
+                self._watch(False)
+        for fix in self._fixes.values():
+            fix.on_step()
+
+    def result(self) -> str:
+        began_s, ended_s = self._first_call_s, self._watched_until_s
+        applied = {
+            name: Applied(None, _NO_MODEL, needs_edit=True)
+            if fix.needs_model and not self._models.found
+            else Applied(fix.line, fix.obstacle, fix.needs_edit)
+            for name, fix in self._fixes.items()
+        }
+        observed = Observed(
+            losses=self._losses.losses(),
+            outputs=self._losses.outputs(),
+            model_draws=self._seeding.model_draws,
+            epochs=self._batches.epochs(),
+            masks=self._masks.calls() if self._masks else (),
+            steps=self._steps,
+            first_steps=self._watched_steps,
+            first_steps_s=None if began_s is None or ended_s is None else ended_s - began_s,
+            applied=applied,
+            queued_share=self._contention.share,
+        )
+        return msgspec.json.encode(observed).decode()
+
+    def _start_watching(self) -> None:
+        self._watched_steps = 0
+        self._first_call_s = self._watched_until_s = None
+        self._watch(True)
+
+    def _watch(self, on: bool) -> None:
+        self._watching = on
+        self._models.search(on)
+        for fix in self._fixes.values():
+            fix.may_wait = on
+
+    def _notice_optimizers(self) -> None:
+        construct = torch.optim.Optimizer.__init__
+
+        @functools.wraps(construct)
+        def noticed(*args: Any, **kwargs: Any) -> None:
+            construct(*args, **kwargs)
+            if not self._trains:
+                self._trains = True
+                for fix in self._fixes.values():
+                    fix.trains = True
+                if not self._losses.seen:  # Any steps so far were an evaluation before the training.
+                    self._start_watching()
+
+        torch.optim.Optimizer.__init__ = noticed
+
+    def _before_backward(self) -> None:
+        for fix in self._fixes.values():
+            fix.before_backward()
+
+    def _adopt(self, model: torch.nn.Module, call: Call) -> Call:
+        self._first_call_s = self._first_call_s or time.monotonic()  # Setting up the compiler is part of its cost.
+        for fix in self._fixes.values():
+            call = fix.adopt(model, call)
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            if self._masks:
+                self._masks.on_model_call(model)
+            if not self._watching and not self._trains:  # Only its first output counts.
+                return call(*args, **kwargs)
+            self._first_call_s = self._first_call_s or time.monotonic()
+            redraw = self._config.redraw and (self._losses.seen or not self._trains)
+            with self._seeding.model_call(redraw=redraw, may_wait=self._watching):
+                output = call(*args, **kwargs)
+            if not self._trains and not self._watched_steps:
+                self._losses.keep_output(output)
+            return output
+
+        return watched

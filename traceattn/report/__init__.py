@@ -1,0 +1,1 @@
+"""One analysed trace, and the frozen records that users get."""

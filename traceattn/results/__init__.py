@@ -1,1 +1,0 @@
-"""The frozen records that users get, and how their figures are written."""

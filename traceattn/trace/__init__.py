@@ -1,0 +1,1 @@
+"""Files to event columns, and the formats that we store."""
