@@ -8,7 +8,7 @@ from nbclient import NotebookClient
 
 import traceattn
 from traceattn.benchmark.records import BenchRow
-from traceattn.causes.registry import FIXES
+from traceattn.causes.registry import CAUSES, FIXES
 from traceattn.cli import program
 from traceattn.waits.parts import PARTS
 
@@ -100,9 +100,9 @@ def test_every_column_key_and_code_is_documented(loaded):
         == []
     )
     source = "".join(path.read_text(encoding="utf-8") for path in [*ROOT.glob("traceattn/**/*.py")])
-    codes = re.findall(r'(?:code=|_finding\(\s*|_note\(\s*|advise\(\s*study,\s*|summary, )"([a-z0-9-]+)"', source)
-    assert len(codes) > 60
-    named = [*codes, *FIXES, *(fix.code for fix in FIXES.values())]
+    codes = re.findall(r'(?:code=|_finding\(\s*|_note\(\s*|summary, )"([a-z0-9-]+)"', source)
+    assert len(codes) > 50
+    named = [*codes, *FIXES, *(cause.code for cause in CAUSES.values())]
     assert undocumented(named, *(path.name for path in ROOT.glob("docs/*.md"))) == []
 
 

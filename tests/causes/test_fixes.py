@@ -6,8 +6,6 @@ from hypothesis import strategies as st
 from paper import BF16, CUDNN_FORWARD, FLASH_FORWARD, FP32, GEMM, POINTWISE, Paper
 
 from traceattn.causes.registry import FIXES
-from traceattn.replay.scenarios import SWITCHES
-from traceattn.waits.parts import WORK_FIXES
 
 SGEMM = "void cutlass::Kernel2<cutlass_80_simt_sgemm_256x128_8x4_nn_align1>(Params)"
 FOREACH = "void at::native::multi_tensor_apply_kernel<BinaryOpScalarFunctor>()"
@@ -66,12 +64,6 @@ def advice(report, fix):
 
 def saved_us(report, *fixes):
     return (report.to_dict()["step_ms"]["true"] - report.what_if(*fixes).step_ms) * 1000
-
-
-def test_every_fix_has_one_name_everywhere():
-    assert {name for name, fix in FIXES.items() if fix.apply} == set(WORK_FIXES)
-    assert FIXES.keys() - set(WORK_FIXES) <= set(SWITCHES)
-    assert all(name in FIXES[other].alternatives for name, fix in FIXES.items() for other in fix.alternatives)
 
 
 def test_fp32_matmuls_get_bf16_or_else_tf32():

@@ -8,8 +8,8 @@ from paper import Paper, codes
 from paper_jobs import Meet, Work, data_parallel, late, load_job, pipeline, ring, run_job, step_ms
 
 from traceattn.replay import plan
-from traceattn.replay.edits import Edit
-from traceattn.replay.joint.edits import Carrier, edit_at
+from traceattn.replay.edits import Pieces
+from traceattn.replay.joint.edits import Carrier, pieces_at
 from traceattn.replay.joint.no_straggler import median_of_others
 
 
@@ -105,11 +105,11 @@ def test_a_fix_reaches_the_like_work_of_other_ranks():
     focus = np.array([[1, 1, 2, 3], [10, 10, 10, 30], [100, 100, 100, 300]])
     other = np.array([[1, 9, 8, 7], [10, 10, 80, 70], [100, 100, 300, 700]])
     carrier = Carrier(focus, np.array([1000, 3000, 1000, 1000]))
-    edit = Edit(np.array([0.1, 0.5, 0.8, 0.2]), np.ones(4), np.array([False, False, False, True]))
-    carried = edit_at(carrier.widen(edit), carrier.sources_of(other))
+    edit = Pieces(np.array([0.1, 0.5, 0.8, 0.2]), np.ones(4), np.ones(4), np.array([False, False, False, True]))
+    carried = pieces_at(carrier.widen(edit), carrier.sources_of(other))
     assert carried.device_share.tolist() == pytest.approx([0.4, 0.8, 0.2, 1])
     assert carried.drops_sync.tolist() == [False, False, True, False]
-    assert edit_at(carrier.widen(edit), carrier.sources_of(focus)).device_share.tolist() == [0.1, 0.5, 0.8, 0.2]
+    assert pieces_at(carrier.widen(edit), carrier.sources_of(focus)).device_share.tolist() == [0.1, 0.5, 0.8, 0.2]
 
 
 @given(st.lists(st.integers(0, 5), min_size=2, max_size=7))

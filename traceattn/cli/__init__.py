@@ -19,7 +19,7 @@ _COMMANDS = {
     "demo": ("recording", "demo"),
     "record": ("recording", "record"),
     "report": ("report", "report"),
-    "repro": ("repro", "repro"),
+    "repro": ("share", "repro"),
     "share": ("share", "share"),
     "try": ("trial", "try_fixes"),
 }

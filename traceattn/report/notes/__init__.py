@@ -1,11 +1,9 @@
 """The doubts and notes of a report. Each is one function, and quotes the measurement that set it off."""
 
-from torch.nn import attention
-
 from traceattn.causes.advice import find_causes
 from traceattn.causes.advisor import Advisor
 from traceattn.causes.finding import Finding
-from traceattn.recorder.demo.training import job
+from traceattn.report.notes import attention, headroom, job, trace
 from traceattn.report.records import Summary
 
 
