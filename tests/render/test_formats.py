@@ -1,3 +1,4 @@
+import html
 import json
 import re
 
@@ -7,7 +8,11 @@ from paper import FLASH_FORWARD, GEMM, Paper
 
 import traceattn
 from traceattn.api.report import PLOTS
+from traceattn.render.document import Code, Document, Section
 from traceattn.render.figures.timeline import MAX_BARS
+from traceattn.render.html import to_fragment
+from traceattn.render.markdown import to_markdown
+from traceattn.render.terminal import to_text
 
 MARKUP = "</script><img src=x onerror=alert(1)>|`[bold]@team #12 \x1b[2J%{x}$a$"
 
@@ -50,6 +55,17 @@ def test_names_stay_text(hostile, kind):
     assert not re.search(r"@team|#12\b", markdown)
     for table in re.findall(r"(?m)(?:^\|.*\n)+", markdown):
         assert len({line.count("|") for line in table.splitlines()}) == 1
+
+
+def test_a_patch_is_whole_in_every_format():
+    patch = f"--- a/t.py\n+++ b/t.py\n@@ -1,3 +1,3 @@\n \n ```\n-\tx = 1 \n+\tx = '<b>{'y ' * 2000}'\n"
+    document = Document("", "Verdict.", "", [], [Section("Patch", [Code(patch)], 0)])
+    assert patch in to_text(document, width=40)
+    (fence,) = [token for token in MarkdownIt().parse(to_markdown(document)) if token.type == "fence"]
+    assert (fence.info, fence.content) == ("diff", patch)
+    shown = re.search("(?s)<pre>(.*)</pre>", to_fragment(document))[1]
+    assert html.unescape(re.sub("<[^>]+>", "", shown)) == patch
+    assert Code("a\x1b[2J\r\nb").lines() == ["a\ufffd[2J", "b"]
 
 
 def test_names_stay_text_in_figures(hostile):

@@ -72,7 +72,23 @@ class Items:
     numbered: bool = False
 
 
-Block = str | Table | Items
+@dataclass(frozen=True)
+class Code:
+    """Lines of code, a command or a unified diff. People copy it, so no format cuts it or breaks its lines."""
+
+    text: str
+
+    @property
+    def is_diff(self) -> bool:
+        return self.text.startswith(("--- ", "diff --git "))
+
+    def lines(self) -> list[str]:
+        """Printable, but with their tabs, without which a patch would not apply."""
+        lines = re.split(r"\r?\n", self.text.rstrip("\r\n"))
+        return ["\t".join(_UNPRINTABLE.sub("\ufffd", piece) for piece in line.split("\t")) for line in lines]
+
+
+Block = str | Table | Items | Code
 
 
 @dataclass(frozen=True)
@@ -112,6 +128,8 @@ def _with_content(blocks: Sequence[Block]) -> list[Block]:
     for block in blocks:
         if isinstance(block, Table):
             kept += [block.without_empty_columns()] if block.rows else []
+        elif isinstance(block, Code):
+            kept += [block] if block.text else []
         elif block.texts if isinstance(block, Items) else block:
             kept.append(block)
     return kept

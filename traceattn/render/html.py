@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from traceattn.render.document import Document, Items, Table, code_spans, printable
+from traceattn.render.document import Code, Document, Items, Table, code_spans, printable
 
 
 @cache
@@ -17,8 +17,12 @@ def _templates() -> jinja2.Environment:
         loader=jinja2.PackageLoader("traceattn.render"), autoescape=True, trim_blocks=True, lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )  # fmt: skip
-    environment.tests.update(table=lambda block: isinstance(block, Table), list=lambda block: isinstance(block, Items))
-    environment.filters.update(code_spans=lambda sentence: code_spans(printable(sentence)))
+    environment.tests.update(
+        table=lambda block: isinstance(block, Table),
+        list=lambda block: isinstance(block, Items),
+        code=lambda block: isinstance(block, Code),
+    )
+    environment.filters.update(code_spans=lambda sentence: code_spans(printable(sentence)), as_code=Code)
     return environment
 
 

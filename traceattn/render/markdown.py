@@ -3,7 +3,7 @@
 import html
 import re
 
-from traceattn.render.document import Block, Cell, Document, Items, Section, Table, printable, text_bar
+from traceattn.render.document import Block, Cell, Code, Document, Items, Section, Table, printable, text_bar
 from traceattn.sharing.appendix import Appendix
 
 MAX_CHARS = 65_000  # GitHub refuses an issue of more than 65,536
@@ -47,8 +47,7 @@ def _appendix(appendix: Appendix) -> list[str]:
     if appendix.script and len(appendix.script) > MAX_SCRIPT_CHARS:
         parts.append(_collapsed("Reproducer", "It is too long to stand here. `traceattn repro TRACE` writes it."))
     elif appendix.script:
-        # The script holds no text from the trace, so nothing in it can close the fence.
-        parts.append(_collapsed("Reproducer", f"```python\n{appendix.script}```"))
+        parts.append(_collapsed("Reproducer", _fenced(Code(appendix.script), "python")))
     elif appendix.why_no_script:
         parts.append(_collapsed("Reproducer", escape(f"There is none: {appendix.why_no_script}")))
     return [*parts, _VERSIONS_REQUEST] if appendix.lacks_versions else parts
@@ -72,7 +71,13 @@ def _block(block: Block) -> str:
         return "\n".join(
             f"{f'{number}.' if block.numbered else '-'} {escape(text)}" for number, text in enumerate(block.texts, 1)
         )
-    return _table(block)
+    return _fenced(block) if isinstance(block, Code) else _table(block)
+
+
+def _fenced(code: Code, language: str = "") -> str:
+    # No run of backticks in the code is long enough to close this fence.
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code.text))])
+    return "\n".join([fence + ("diff" if code.is_diff else language), *code.lines(), fence])
 
 
 def _cell(cell: Cell) -> str:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 
-from traceattn.render.document import Block, Document, Items, Table
-from traceattn.render.text_lines import Line, indented, paragraph, written
+from traceattn.render.document import Block, Code, Document, Items, Table
+from traceattn.render.text_lines import Line, Style, indented, paragraph, written
 from traceattn.render.text_tables import INDENT, table_lines
 
 DEFAULT_WIDTH = 110
 LEAST_WIDTH = 20  # a narrower terminal breaks the lines itself
+_DIFF_STYLES: dict[str, Style] = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def to_text(document: Document, *, details: bool = False, width: int = DEFAULT_WIDTH, colour: bool = False) -> str:
@@ -39,10 +40,19 @@ def _section(title: str, blocks: Sequence[Block], width: int) -> Iterator[Line]:
     for block in blocks:
         if block is not first and isinstance(block, Table) and len(block.headers) > 1:
             yield []
-        yield from indented(_block(block, width - INDENT), INDENT)
+        if isinstance(block, Code):
+            yield from _code(block)
+        else:
+            yield from indented(_block(block, width - INDENT), INDENT)
 
 
-def _block(block: Block, width: int) -> list[Line]:
+def _code(code: Code) -> Iterator[Line]:
+    """At the margin, so that it can be copied as it stands."""
+    for line in code.lines():
+        yield [(line, _DIFF_STYLES.get(line[:1]) if code.is_diff else "cyan")]
+
+
+def _block(block: str | Table | Items, width: int) -> list[Line]:
     if isinstance(block, str):
         return paragraph(block, width)
     if isinstance(block, Items):

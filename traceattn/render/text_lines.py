@@ -6,10 +6,10 @@ from typing import Literal
 
 from traceattn.render.document import printable
 
-Style = Literal["bold", "dim", "green", "yellow", "cyan"] | None
+Style = Literal["bold", "dim", "red", "green", "yellow", "cyan"] | None
 Line = list[tuple[str, Style]]
 
-_ANSI_CODES = {"bold": 1, "dim": 2, "green": 32, "yellow": 33, "cyan": 36}
+_ANSI_CODES = {"bold": 1, "dim": 2, "red": 31, "green": 32, "yellow": 33, "cyan": 36}
 _MAY_NOT_TAKE_ONE_CELL = re.compile("[^ -\u02ff\u2010-\u2027\u2190-\u22ff\u2500-\u259f]")
 _WORD = re.compile(r"( *)([^ ]+)")
 
@@ -50,5 +50,8 @@ def indented(lines: Iterable[Line], spaces: int) -> list[Line]:
 
 
 def written(line: Line, colour: bool) -> str:
-    pieces = (f"\x1b[{_ANSI_CODES[style]}m{text}\x1b[0m" if colour and style and text else text for text, style in line)
-    return "".join(pieces).rstrip()
+    text = "".join(
+        f"\x1b[{_ANSI_CODES[style]}m{text}\x1b[0m" if colour and style and text else text for text, style in line
+    )
+    # Only a line of several pieces has padding. A line of code keeps its last spaces, which matter in a diff.
+    return text.rstrip() if len(line) > 1 else text

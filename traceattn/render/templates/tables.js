@@ -31,7 +31,7 @@ function showRowsOf(table, words) {
   const firstRows = "firstRows" in table.dataset ? Number(table.dataset.firstRows) : Infinity;
   const shown = new Set(matching.slice(0, words.length ? Math.max(firstRows, 50) : firstRows));
   for (const row of rows) row.hidden = !shown.has(row);
-  const more = table.closest(".table").querySelector("button");
+  const more = table.closest(".table").querySelector(".more");
   if (more) {
     more.hidden = shown.size === matching.length;
     more.textContent = `Show all ${matching.length.toLocaleString("en")} rows`;
@@ -74,7 +74,7 @@ function startTables() {
       header.addEventListener("keydown", (event) => event.key === "Enter" && sortBy(header));
     }
     for (const cell of table.querySelectorAll("td")) cell.dataset.label = headers[cell.cellIndex].textContent;
-    table.closest(".table").querySelector("button")?.addEventListener("click", () => {
+    table.closest(".table").querySelector(".more")?.addEventListener("click", () => {
       delete table.dataset.firstRows;
       showRows();
     });
