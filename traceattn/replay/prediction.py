@@ -33,7 +33,10 @@ class Prediction(Struct, frozen=True, kw_only=True):
     gain_low: float | None
     gain_high: float | None
     note: str | None = None
-    gain_of: Literal["step", "gpu-work"] = "step"  # a cold trace shows the GPU's work, but not how long a step takes
+    # A cold trace shows the GPU's work, but not how long a step takes. Other sizes are compared per sample or token.
+    gain_of: Literal["step", "gpu-work", "sample", "token"] = "step"
+    peak_memory_mb: float | None = None
+    fits: bool | None = None  # in the GPU's memory; None where it is close, or unknown
 
 
 class Outcome(NamedTuple):

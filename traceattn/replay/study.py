@@ -2,6 +2,7 @@
 
 from functools import cached_property, partial
 
+from traceattn.cost.passes import Passes, find_passes
 from traceattn.replay.job import Job
 from traceattn.replay.pacing import omits_waits, prior_pace
 from traceattn.replay.plan import Plan, make_plan
@@ -37,6 +38,10 @@ class Study(TracedStep):
         least_ms = self.busy_ms if self.timeline.mode == "device" else self.traced.ms / MOST_PROFILER_SLOWDOWN
         fits = least_ms / MOST_STEP_MISMATCH <= self.step.ms <= self.traced.ms * MOST_STEP_MISMATCH
         return fits or self.step.source != "given"
+
+    @cached_property
+    def passes(self) -> Passes:
+        return find_passes(self.timeline, self.attention)
 
     @cached_property
     def plan(self) -> Plan | None:

@@ -16,10 +16,13 @@ EARLIER = "earlier"  # the phase of what was allocated before the trace: weights
 
 
 def memory(study: Study) -> Memory:
-    allocations = study.allocations
+    allocations, capacity_bytes = study.allocations, study.timeline.device.memory_bytes
+    capacity_mb = capacity_bytes / BYTES_PER_MB if capacity_bytes else None
     if allocations is None:
         recorded_bytes = _recorded_peak_bytes(study)
-        return Memory(peak_mb=None if recorded_bytes is None else recorded_bytes / BYTES_PER_MB)
+        return Memory(
+            peak_mb=None if recorded_bytes is None else recorded_bytes / BYTES_PER_MB, capacity_mb=capacity_mb
+        )
 
     timeline, peak, alive = study.timeline, allocations.peak, allocations.alive_at_peak
     unseen_bytes = unseen_by_the_profiler_bytes(study, allocations)
@@ -47,6 +50,7 @@ def memory(study: Study) -> Memory:
         peak_source=location.source,
         by_phase_mb=by_phase_mb,
         holders=_holders(study, allocations, phase, in_attention if attention_is_known else None),
+        capacity_mb=capacity_mb,
     )
 
 

@@ -109,6 +109,17 @@ class Memory(Struct, frozen=True, kw_only=True):
     peak_source: str | None = None
     by_phase_mb: dict[str, float] = {}  # alive at the peak; `earlier` is what is older than the trace
     holders: tuple[MemoryHolder, ...] = ()  # the largest
+    capacity_mb: float | None = None  # of the GPU
+
+
+class Throughput(Struct, frozen=True, kw_only=True):
+    """Of one rank. The rates are by the true step, or by the traced one if that is unknown."""
+
+    samples_per_step: float | None = None
+    tokens_per_step: float | None = None  # with padding
+    passes_per_step: float | None = None  # forward and backward
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
 
 
 OTHER_SHAPES = "other shapes"  # the shape of a row that sums an op's many small rows
@@ -209,6 +220,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     memory: Memory = Memory()
     what_ifs_asked: int = 0  # so many of the first predictions are the user's own
     exposed_transfer_ms: float | None = None  # copies between host and GPU that no kernel hides
+    throughput: Throughput = Throughput()
 
     @property
     def step(self) -> StepTime:

@@ -15,7 +15,7 @@ from traceattn.report.mfu import measure_mfu
 from traceattn.report.modules import layers, module_coverage, module_tree, module_types
 from traceattn.report.notes import find_all
 from traceattn.report.ops import roofline_coverage, top_kernels, top_ops
-from traceattn.report.records import Environment, StepTimes, Summary
+from traceattn.report.records import Environment, StepTimes, Summary, Throughput
 from traceattn.report.verdict import STANDARD_SCENARIOS, write_verdict
 from traceattn.timeline.categories import Category
 from traceattn.waits.summary import host_waits, launch_statistics, syncs
@@ -64,6 +64,7 @@ def summarise(advisor: Advisor, source: str) -> Summary:
         modules=module_tree(study),
         module_coverage=module_coverage(study),
         memory=memory(study),
+        throughput=_throughput(study),
         environment=Environment(
             device=timeline.device.name or "an unnamed GPU",
             peak_source=study.peak.source if study.peak else None,
@@ -83,6 +84,20 @@ def summarise(advisor: Advisor, source: str) -> Summary:
     what_if = {prediction.scenario: prediction for prediction in (*asked, *advised)}
     return msgspec.structs.replace(
         summary, verdict=write_verdict(advisor, attention, findings), findings=findings, what_if=tuple(what_if.values())
+    )
+
+
+def _throughput(study: Study) -> Throughput:
+    """The time of a cold step says nothing about training, so it gives no rates."""
+    passes = study.passes
+    samples, tokens = passes.samples_per_step, passes.tokens_per_step
+    has_rates = study.step.ms > 0 and (study.step.is_true or study.timeline.warmup.is_typical)
+    return Throughput(
+        samples_per_step=samples,
+        tokens_per_step=tokens,
+        passes_per_step=passes.per_step,
+        samples_per_s=samples / study.step.ms * 1e3 if samples and has_rates else None,
+        tokens_per_s=tokens / study.step.ms * 1e3 if tokens and has_rates else None,
     )
 
 
