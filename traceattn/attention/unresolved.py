@@ -9,6 +9,7 @@ from traceattn.attention.linear import linear_attention_work
 from traceattn.timeline.categories import Category
 from traceattn.timeline.model import Timeline
 from traceattn.trace.events import Ints, Kind, Mask
+from traceattn.trace.header import UNTRACED_GRAPH
 
 _SOFTMAX = r"(?i)^(?!.*(log_?softmax|backward|OnlineSoftmax|topk|gating|softmax_warp_forward<[^>]*, true, )).*soft_?max"
 _SUGGESTIVE = re.compile(r"(?i)att(n|ention)|fmha|sdpa|flash_(fwd|bwd)|^_(fwd|bwd)_kernel$")
@@ -53,6 +54,8 @@ def _says_otherwise(name: str) -> bool:
 
 
 def _is_suggestive(name: str) -> bool:
+    if name == UNTRACED_GRAPH:
+        return True
     head = without_parameters(name).split("<")[0]
     if re.match(_POINTWISE, name):
         return _SUGGESTIVE.search(head) is not None

@@ -97,7 +97,11 @@ class Member:
 
 
 def members_of(location: str, parts: Sequence[Trace], settings: Settings) -> list[Member]:
-    return [_member(location, number, Study(part, settings)) for number, part in enumerate(parts)]
+    members = [_member(location, number, Study(part, settings)) for number, part in enumerate(parts)]
+    if len(parts) > 1 and parts[0].header.is_nsight:
+        # An export holds the processes of one machine and not their ranks, so those are counted across the files.
+        return [replace(member, stated_rank=None) for member in members]
+    return members
 
 
 def _member(location: str, part: int, study: Study) -> Member:

@@ -75,6 +75,8 @@ def take_excerpt(study: Study, steps: int, names: Names) -> Excerpt:
         removed.append(f"{counted(dropped_frames, 'Python frame')} that no figure rests on")
     if foreign_keys:
         removed.append(f"{counted(foreign_keys, 'metadata key')} that traceattn does not need")
+    if header.is_nsight:
+        removed.append("the command, its output and the environment, which Nsight Systems captures")
     removed.append("any names of processes and threads, and any events and arguments that traceattn does not read")
     return Excerpt(excerpt, _marks(study, steps), removed)
 

@@ -6,9 +6,8 @@ from collections import defaultdict
 from traceattn.attention.linear import LINEAR_FRAME, LINEAR_OP
 from traceattn.attention.regions import known_ops
 from traceattn.timeline import collective_names, host_names
-from traceattn.timeline.autograd import ENGINE_PREFIX
 from traceattn.timeline.host_names import SERVING_STEP
-from traceattn.trace.events import numbering
+from traceattn.trace.events import ENGINE_PREFIX, numbering
 
 # Ranges that torch or a framework makes, and that the analysis reads.
 _KNOWN_RANGES = [

@@ -8,9 +8,7 @@ from msgspec import Struct
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.launches import lookup
 from traceattn.timeline.spans import Spans
-from traceattn.trace.events import Indexes, Ints, Mask, Rows
-
-ENGINE_PREFIX = "autograd::engine::evaluate_function: "
+from traceattn.trace.events import ENGINE_PREFIX, Indexes, Ints, Mask, Rows
 
 
 class Autograd(Struct, frozen=True):

@@ -4,14 +4,13 @@ from functools import cached_property
 
 import numpy as np
 
-from traceattn.timeline.autograd import ENGINE_PREFIX
 from traceattn.timeline.intervals import Intervals
 from traceattn.timeline.partition import MINOR_DEVICE_SHARE
 from traceattn.timeline.spans import Spans
 from traceattn.timeline.stepped_work import SteppedWork
 from traceattn.timeline.unusual import StepKind, Unusual, with_extra_forward, with_tuning, without_backward
 from traceattn.timeline.warmup import find_warmup
-from traceattn.trace.events import Ints, Mask, Rows
+from traceattn.trace.events import ENGINE_PREFIX, Ints, Mask, Rows
 from traceattn.trace.header import Device
 from traceattn.trace.reader import Trace
 

@@ -21,7 +21,7 @@ def split_trace(trace: Trace) -> list[Trace]:
     process_of_lane = np.array([number[pid] for pid, _ in events.lanes], np.int32)
     pids, process = list(number), process_of_lane[events.lane]
     on_device = events.is_device_work
-    on_host = ~on_device & (events.kind != Kind.OTHER) & (events.kind != Kind.OVERHEAD)
+    on_host = ~on_device & (events.kind != Kind.OTHER)
     work_per_device = np.bincount(process[on_device], minlength=len(pids))
     devices = np.flatnonzero(work_per_device > MINOR_DEVICE_SHARE * work_per_device.max())
     hosts = np.flatnonzero(np.bincount(process[events.kind == (Kind.RUNTIME if len(devices) else Kind.OP)]))

@@ -11,10 +11,13 @@ from traceattn.timeline.intervals import Intervals, distinct
 from traceattn.timeline.launches import find_launches, has_borrowed_launch, launches_without_work
 from traceattn.timeline.steps import HostSteps, find_steps
 from traceattn.trace.events import Indexes, Ints, Kind, Mask, Nanoseconds, Rows
+from traceattn.trace.header import EARLIER_LAUNCH
 from traceattn.trace.reader import Trace
 
 # device: kernels are the work. cpu: nothing was launched, so ops are. lost: launches, but no device events.
 Mode = Literal["device", "cpu", "lost"]
+# Of a capture. Chosen: a kernel that its end cut off is shorter, and a longer silence means that records were lost.
+WINDOW_END_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -50,11 +53,23 @@ class SteppedWork(HostEvents):
         self.has_launches = self.mode == "device" and bool(len(self.calls))
         if self.mode == "cpu":
             work = self._op_time()
-        launch_ns = np.sort(events.start_ns[lost]) if self.mode == "lost" else work.launch_ns
-        steps = find_steps(self, launch_ns, work.row, self._extent_ns(work))
-        self._all_work, self._all_lost = work, lost
+        seen = work.take(~events.named(work.launch, f"^{EARLIER_LAUNCH}$")) if trace.header.is_nsight else work
+        launch_ns = np.sort(events.start_ns[lost]) if self.mode == "lost" else seen.launch_ns
+        steps = find_steps(self, launch_ns, seen.row, self._extent_ns(seen))
+        self._all_work, self._all_lost = seen, lost
+        if trace.header.is_nsight and steps.source == "whole-trace" and self.mode == "device" and len(work):
+            steps = self._as_time_window(work, lost)
         self._count(steps)
         self.recorded_step: Indexes = np.arange(len(steps))  # for each step, its place among all that were found
+
+    def _as_time_window(self, work: Work, lost: Rows) -> HostSteps:
+        """Nsight Systems captures a stretch of time. Where that holds no steps, the figures are of what ran in it:
+        work that was queued before it counts, and work that was still queued at its end is not lost."""
+        start_ns, end_ns = self._extent_ns(work)
+        ran_to_the_end = end_ns - work.end_ns.max() <= WINDOW_END_SHARE * (end_ns - start_ns)
+        self._all_work = work
+        self._all_lost = lost[self.events.start_ns[lost] < work.launch_ns[-1]] if ran_to_the_end else lost
+        return HostSteps(np.array([start_ns]), np.array([end_ns]), np.array([False]), "whole-trace")
 
     def _keep(self, is_kept: Mask) -> None:
         self.recorded_step = self.recorded_step[is_kept]

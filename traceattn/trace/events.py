@@ -37,6 +37,8 @@ def parse_extras(text: bytes) -> dict[str, Any]:
     return extras
 
 
+ENGINE_PREFIX = "autograd::engine::evaluate_function: "  # of the op around each backward node, before the node's name
+
 Ints = NDArray[np.integer[Any]]
 # What an array of integers holds. mypy cannot tell these apart, but a reader can.
 Rows = Ints  # positions in the event columns; -1 for none

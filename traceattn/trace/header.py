@@ -17,7 +17,11 @@ OVERWRITTEN = (
     "Give each rank a file of its own and record again."
 )
 PROFILER_OPTIONS = ("record_shapes", "with_stack", "with_modules", "with_flops", "profile_memory")
+NSIGHT = "nsight-systems"  # stands among the versions of a trace that it recorded
+UNTRACED_GRAPH = "CUDA graph"  # the name of one whole replay, where Nsight Systems did not trace the kernels in it
+EARLIER_LAUNCH = "launch before the capture"  # stands for the call that Nsight Systems began too late to see
 VERSION_KEYS = {
+    "nsight_systems_version": NSIGHT,
     "cuda_runtime_version": "cuda-runtime",
     "cuda_driver_version": "cuda-driver",
     "cupti_version": "cupti",
@@ -55,6 +59,10 @@ class Header:
     identities: tuple[str, ...] = ()  # the values of those that name a host or a user
     trace_name: str = ""  # the path that it was written to
     repaired: bool = False
+
+    @property
+    def is_nsight(self) -> bool:
+        return NSIGHT in self.versions
 
 
 def parse_header(head: bytes, tail: bytes) -> Header:

@@ -63,7 +63,7 @@ def _expand(location: str) -> list[str]:
     if found is None:
         return _expand_archive(location)
     if not found:
-        raise TraceError(f"{location}: there is no trace here (.json, .gz, .xz or .zst). Check the path.")
+        raise TraceError(f"{location}: there is no trace here (.json, .gz, .xz, .zst or .sqlite). Check the path.")
     return found
 
 

@@ -1,6 +1,7 @@
 """How a file begins: whether it is a trace, what else it is, and where its events start."""
 
 import re
+import shlex
 from collections.abc import Iterator
 from enum import IntEnum
 from itertools import chain
@@ -21,8 +22,8 @@ _SIGNATURES = (
     (rb"\s*\Z", "it is empty. The profiler may have been stopped before it wrote anything: record again."),
     (rb"(?i)\s*<(!doctype html|html|head|body|\?xml|!--)", "it is a web page (HTML). Download the raw file instead."),
     (rb"version https://git-lfs", "it is a Git LFS pointer. Fetch the real file with `git lfs pull`."),
-    (rb"SQLite format 3", f"it is an SQLite database, such as Nsight Systems exports. {EXPORT_ADVICE}"),
-    (rb"NVIDIA Tegra Profiler|NVR\x00|QDSTRM", f"it is an Nsight report. {EXPORT_ADVICE}"),
+    (rb"NVR\x00", f"it is a report of Nsight Compute, which times single kernels and no steps. {EXPORT_ADVICE}"),
+    (rb"QDSTRM", "it is an unfinished recording of Nsight Systems. Import it with QdstrmImporter, and export that."),
     (rb"\x80[\x02-\x05]", f"it is a pickle, such as a CUDA memory snapshot, and was not opened. {EXPORT_ADVICE}"),
     (rb"(?s).{257}ustar", "it is a tar archive. Unpack it and give the trace or its folder."),
     (rb"BZh\d|PK\x03\x04|7z\xbc\xaf|Rar!", "it is compressed in a form that is not read. Unpack it first."),
@@ -42,6 +43,20 @@ def describe_foreign(head: bytes) -> str | None:
     return None  # log lines may precede a trace
 
 
+def is_nsight_report(source: Source) -> bool:
+    """Its format is not published, so only nsys can read it."""
+    is_named_so = source.location.endswith((".nsys-rep", ".qdrep")) and not source.begins_with(b"{", b"[")
+    return not source.is_database and (is_named_so or source.begins_with(b"NVIDIA Tegra Profiler"))
+
+
+def how_to_export(source: Source) -> str:
+    path = shlex.quote(source.location) if source.plain_path else "REPORT.nsys-rep"
+    return (
+        f"it is a report of Nsight Systems, which only nsys can read. Export it with `nsys export --type=sqlite {path}`"
+        ", and give the .sqlite file that this writes."
+    )
+
+
 _SPAN = re.compile(rb"""["']ph["']\s*:\s*["']X""")
 _OTHER_JSON = re.compile(rb"\A(\xef\xbb\xbf)?\s*[\[{]")
 _OVERLAP_BYTES = 256  # a match may straddle two chunks
@@ -52,7 +67,8 @@ class Content(IntEnum):
 
     TRACE = 0
     BROKEN = 1  # perhaps it was meant to be one
-    OTHER_JSON = 2  # a configuration, a log of losses, a saved report
+    NSIGHT_REPORT = 2  # it often lies beside its export
+    OTHER = 3  # a configuration, a log of losses, a saved report, another program's database
 
 
 def sniff(location: str, file: IO[bytes] | None = None) -> Content:
@@ -60,6 +76,10 @@ def sniff(location: str, file: IO[bytes] | None = None) -> Content:
     head, tail, read_bytes, has_events = b"", b"", 0, False
     try:
         with Source(location, file=file) as source:
+            if source.is_database:
+                return _sniff_database(source)
+            if is_nsight_report(source):
+                return Content.NSIGHT_REPORT
             for chunk in source.chunks():
                 text = tail + chunk
                 if _SPAN.search(text):
@@ -67,11 +87,21 @@ def sniff(location: str, file: IO[bytes] | None = None) -> Content:
                 has_events |= b'"traceEvents"' in text
                 head, tail, read_bytes = head or chunk, text[-_OVERLAP_BYTES:], read_bytes + len(chunk)
                 if read_bytes > limits.MAX_EVENT_BYTES:
-                    return Content.TRACE if has_events else Content.OTHER_JSON
+                    return Content.TRACE if has_events else Content.OTHER
     except TraceError:
         return Content.BROKEN
     is_whole = tail.rstrip().endswith((b"}", b"]"))
-    return Content.OTHER_JSON if _OTHER_JSON.match(head) and is_whole and not has_events else Content.BROKEN
+    return Content.OTHER if _OTHER_JSON.match(head) and is_whole and not has_events else Content.BROKEN
+
+
+def _sniff_database(source: Source) -> Content:
+    """One that would have to be unpacked or fetched first is taken on trust."""
+    from traceattn.trace.nsight.database import opened
+
+    if source.plain_path is None:
+        return Content.TRACE
+    with opened(source.plain_path) as export:
+        return Content.TRACE if export.is_nsight else Content.OTHER
 
 
 _EVENTS_START = re.compile(rb'"traceEvents"\s*:\s*\[')

@@ -69,7 +69,8 @@ def _text_bytes(path: str) -> int:
         # On macOS, all who open a redirected stdin share one position in it.
         if os.path.isfile(path) and not path.startswith(("/dev/stdin", "/dev/fd/")):  # noqa: PTH113
             with Source(path) as source:
-                return source.stored_bytes * (USUAL_EXPANSION if source.is_compressed else 1)
+                expansion = USUAL_EXPANSION if source.is_compressed else 1
+                return 0 if source.is_database else source.stored_bytes * expansion
     return 0
 
 

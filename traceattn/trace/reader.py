@@ -15,7 +15,15 @@ from traceattn.trace.formats.recording import KEY
 from traceattn.trace.gathering import Gatherer
 from traceattn.trace.header import OVERWRITTEN, Header, parse_header
 from traceattn.trace.inflating import Damage
-from traceattn.trace.opening import EXPORT_ADVICE, LEGACY_FORMAT, LEGACY_PROCESS, NoEventsError, split_head
+from traceattn.trace.opening import (
+    EXPORT_ADVICE,
+    LEGACY_FORMAT,
+    LEGACY_PROCESS,
+    NoEventsError,
+    how_to_export,
+    is_nsight_report,
+    split_head,
+)
 from traceattn.trace.parallel import Share, read_in_parallel
 from traceattn.trace.scanner import Scanner
 from traceattn.trace.source import Progress, Source
@@ -50,10 +58,25 @@ def read_trace(location: str, *, progress: Progress | None = None, workers: int 
         if in_parallel := read_in_parallel(location, workers, progress):
             return _assemble(*in_parallel, stream_broke=False)
         with Source(location, progress) as source:
-            return _read_alone(source)
+            if is_nsight_report(source):
+                raise TraceError(how_to_export(source))
+            return _read_database(source) if source.is_database else _read_alone(source)
     except TraceError as error:
         error.args = (f"{location}: {error}",)
         raise
+
+
+def _read_database(source: Source) -> Trace:
+    from traceattn.trace.nsight.reader import read_export
+
+    events, header = read_export(source)
+    events, repairs = _checked(events)
+    if not np.isin(events.kind, (Kind.OP, Kind.RUNTIME, Kind.KERNEL)).any():
+        raise TraceError(
+            "this export of Nsight Systems holds no kernels, CUDA calls or ops, so there is nothing to analyse. Record "
+            "with `nsys profile --trace=cuda,nvtx --pytorch=autograd-shapes-nvtx`."
+        )
+    return _without_negative_times(Trace(events, header, repairs=repairs))
 
 
 def _read_alone(source: Source) -> Trace:
@@ -85,24 +108,20 @@ def _assemble(head: bytes, shares: list[Share], *, stream_broke: bool) -> Trace:
     header = parse_header(head, tail or b"")
     gathered = [share.gathered for share in shares]
     events, unknown = to_events(gathered)
-    events, mistimed = _usable(events)
-    events, repeated = _without_repeats(events)
+    events, set_aside = _checked(events)
     unreadable = sum(scan.unreadable for scan in scans)
     if not events.kind.any():
         if any(process == LEGACY_PROCESS for process, _ in events.lanes):
             raise TraceError(LEGACY_FORMAT)
         cause = "it was cut off before its first event" if tail is None else "its traceEvents hold no ops or kernels"
         raise TraceError(f"{cause}, so there is nothing to analyse. {EXPORT_ADVICE}")
-    if len(events.lanes) > limits.MAX_LANES:
-        raise TraceError(f"it has over {limits.MAX_LANES:,} threads and streams, far above any real trace.")
     if unreadable and _processes_with_ops(events) > 1:
         raise TraceError(OVERWRITTEN)
     repaired = sum(scan.repaired for scan in scans)
     unusable_memory_events = sum(one.unusable_memory_events for one in gathered)
     repairs = {
         f"malformed events were mended ({repaired:,})": repaired,
-        f"events with impossible times were dropped ({mistimed:,})": mistimed,
-        f"device events that were listed twice are counted once ({repeated:,})": repeated,
+        **dict.fromkeys(set_aside, True),
         "numbers written as text were converted": any(scan.numbers_as_text for scan in scans),
         f"memory events without a time or size were dropped ({unusable_memory_events:,})": unusable_memory_events,
         "broken text outside the events was skipped": header.repaired and tail is not None,
@@ -147,6 +166,19 @@ def _processes_with_ops(events: Events) -> int:
     for (process, _), count in zip(events.lanes, np.bincount(events.lane[events.kind == Kind.OP]), strict=False):
         ops[process] += int(count)
     return sum(count >= LEAST_OPS_OF_A_PROCESS for count in ops.values())
+
+
+def _checked(events: Events) -> tuple[Events, tuple[str, ...]]:
+    """The events with those that cannot be right set aside, and what was set aside."""
+    if len(events.lanes) > limits.MAX_LANES:
+        raise TraceError(f"it has over {limits.MAX_LANES:,} threads and streams, far above any real trace.")
+    events, mistimed = _usable(events)
+    events, repeated = _without_repeats(events)
+    counts = {
+        "events with impossible times were dropped": mistimed,
+        "device events that were listed twice are counted once": repeated,
+    }
+    return events, tuple(f"{what} ({count:,})" for what, count in counts.items() if count)
 
 
 def _usable(events: Events) -> tuple[Events, int]:

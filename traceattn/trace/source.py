@@ -61,7 +61,8 @@ def remembered(file: IO[bytes], suffixes: tuple[str, ...]) -> Archive:
 
 
 CHUNK_BYTES = 512 << 10
-TRACE_SUFFIXES = (".json", ".json.gz", ".json.xz", ".json.zst", ".gz", ".xz", ".zst")
+TRACE_SUFFIXES = (".json", ".json.gz", ".json.xz", ".json.zst", ".gz", ".xz", ".zst", ".sqlite", ".nsys-rep")
+_SQLITE_MAGIC = b"SQLite format 3\0"
 _ZIP_MAGIC = b"PK\x03\x04"
 _MAGIC_BYTES = 6  # the longest, that of xz
 
@@ -168,6 +169,24 @@ class Source:
     @property
     def is_compressed(self) -> bool:
         return self._layers > 0
+
+    @property
+    def plain_path(self) -> Path | None:
+        """Where it can be opened again as it is. None if it is compressed, remote or a pipe."""
+        is_plain = self.stored_bytes and not (self.is_compressed or self._given_file or is_url(self.location))
+        return Path(self.location) if is_plain else None
+
+    @property
+    def is_database(self) -> bool:
+        return self.begins_with(_SQLITE_MAGIC)
+
+    def begins_with(self, *signatures: bytes) -> bool:
+        """Ask before the first chunk is read."""
+        try:
+            return self._stream.peek(max(map(len, signatures))).startswith(signatures)
+        except BrokenStream as error:
+            self.damage = error.damage
+            return False
 
     def _decompressed(self, member: str) -> _Stream:
         stream = _Stream(self._file.read)

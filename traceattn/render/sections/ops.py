@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from traceattn.quantities import figure, ms, number, percent
 from traceattn.render.document import Block, Cell, Items, Table, kernel_cell, number_cell
 from traceattn.report.records import KernelTime, OpTime, Summary
+from traceattn.trace.header import NSIGHT
 
 MAX_OPS = 20
 MAX_NAME_CHARS = 40
@@ -27,6 +28,8 @@ def roofline_blocks(summary: Summary) -> list[Block]:
 def _coverage_sentence(summary: Summary) -> str:
     if summary.time_basis != "device":
         return ""
+    if NSIGHT in summary.environment.versions:
+        return "Nsight Systems records no dtypes, so no op is rated."
     if summary.environment.peak_source is None:
         return f"The peaks of {summary.environment.device} are not known, so no op is rated."
     if summary.roofline_coverage is None:

@@ -14,6 +14,7 @@ from traceattn.replay.study import Study
 from traceattn.report.attention import total_device_ms
 from traceattn.report.ops import top_kernels
 from traceattn.report.records import Call, Summary
+from traceattn.trace.header import UNTRACED_GRAPH
 
 COPIES_SHARE = 0.1  # of a fused call's time
 UNCLASSIFIED_SHARE = 0.1  # of the device's busy time: if that were attention, the verdict would change
@@ -70,12 +71,17 @@ def attention_unresolved(study: Study, summary: Summary) -> Finding | None:
     if not study.unresolved.any():
         return None
     signs = top_kernels(study, study.unresolved)
+    outcome = f"so attention's time is {'a lower bound' if summary.attention.calls else 'unknown'}"
     text = (
-        f"{short_name(signs[0].kernel)} suggests attention that cannot be separated from the work around it, so "
-        "attention's time is "
-        f"{'a lower bound' if summary.attention.calls else 'unknown'}. Record with record_shapes=True and without CUDA "
-        "graphs, or name it with --attention-kernel or --attention-range."
+        f"{short_name(signs[0].kernel)} suggests attention that cannot be separated from the work around it, "
+        f"{outcome}. Record with record_shapes=True and without CUDA graphs, or name it with --attention-kernel or "
+        "--attention-range."
     )
+    if graphs := next((sign for sign in signs if sign.kernel == UNTRACED_GRAPH), None):
+        text = (
+            f"CUDA graphs take {ms(graphs.device_ms)}, and the kernels in them were not traced, {outcome}. Give nsys "
+            "`--cuda-graph-trace=node`."
+        )
     return Finding(
         code="attention-unresolved",
         text=text,
@@ -212,11 +218,11 @@ def mixed_backends(_: Study, summary: Summary) -> Finding | None:
 
 def unknown_peak(study: Study, summary: Summary) -> Finding | None:
     if summary.time_basis != "device" or not (
-        calls := calls_where(summary, lambda call: call.tflops_low and not call.peak_tflops)
+        calls := calls_where(summary, lambda call: call.tflops_low and call.shape.dtype and not call.peak_tflops)
     ):
         return None
     text = (
-        f"The {calls[0].shape.dtype or ''} peak of {summary.environment.device} is not known, so there is no share "
+        f"The {calls[0].shape.dtype} peak of {summary.environment.device} is not known, so there is no share "
         "of it. Give it with --peak-tflops."
     )
     return _note("unknown-peak", text, calls)

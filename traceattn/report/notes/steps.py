@@ -10,6 +10,7 @@ from traceattn.timeline.host_names import PROFILER_STEP
 from traceattn.timeline.unusual import Unusual
 from traceattn.timeline.warmup import ColdSign
 from traceattn.trace.formats.recording import LeftOut
+from traceattn.trace.remedies import remedies_for
 
 UNEVEN_STEPS_RATIO = 2.0
 
@@ -137,7 +138,7 @@ def _phase_figures(study: Study, summary: Summary, phase: str) -> str:
 def inferred_steps(study: Study, summary: Summary) -> Finding | None:
     if not (how := _HOW_INFERRED.get(summary.steps_from)):
         return None
-    text = f"There are no step markers, so {how}. Call step() on the profiler to mark them."
+    text = f"There are no step markers, so {how}. {remedies_for(summary.environment.versions).steps}"
     if summary.steps_from == "optimizer" and len(study.timeline.annotations.named(PROFILER_STEP)):
         text = "A step marker holds several optimizer steps, so each of those is taken as a step."
     return Finding(code="inferred-steps", kind="note", text=text, table="steps")

@@ -8,6 +8,7 @@ from traceattn.replay.study import Study
 from traceattn.report.notes.steps import RULES as STEP_RULES
 from traceattn.report.records import Summary
 from traceattn.timeline.intervals import pick
+from traceattn.trace.remedies import remedies_for
 from traceattn.waits.lost_work import TOLERATED_LOSS
 
 OVERHEAD_SHARE = 0.1  # of the true step
@@ -31,7 +32,7 @@ def truncated(study: Study, _: Summary) -> Finding | None:
     return _finding("truncated", "doubt", text)
 
 
-def no_device_events(study: Study, _: Summary) -> Finding | None:
+def no_device_events(study: Study, summary: Summary) -> Finding | None:
     timeline = study.timeline
     if timeline.mode == "device":
         return None
@@ -50,8 +51,10 @@ def no_device_events(study: Study, _: Summary) -> Finding | None:
         )
     elif timeline.events.named(timeline.ops.row, "_for_mps$|_mps_|^aten::mps_").any():
         why = "The profiler does not see an Apple GPU, so op time is only the host's part."
+    elif timeline.trace.header.recording:  # the recorder profiles any GPU that is in use
+        why = "The script ran on the CPU."
     else:
-        why = "If the model ran on a GPU, record with ProfilerActivity.CUDA."
+        why = remedies_for(summary.environment.versions).device_work
     return _finding(
         "no-device-events", "doubt", f"The trace has no GPU work, so every time here is op time on the CPU. {why}"
     )
@@ -93,14 +96,14 @@ def _lost_share_of_attention(study: Study) -> float:
     return share_of(lost_ns, lost_ns + float(timeline.work.duration_ns[attention.work_call >= 0].sum()))
 
 
-def no_launches(study: Study, _: Summary) -> Finding | None:
+def no_launches(study: Study, summary: Summary) -> Finding | None:
     if study.timeline.mode != "device" or study.timeline.has_launches:
         return None
     return _finding(
         "no-launches",
         "doubt",
-        "The trace has kernels but no launch calls, so idle time has no cause and nothing can be predicted. Record "
-        "with the default activities.",
+        "The trace has kernels but no launch calls, so idle time has no cause and nothing can be predicted. "
+        + remedies_for(summary.environment.versions).launches,
     )
 
 
@@ -163,10 +166,28 @@ def no_shapes(study: Study, summary: Summary) -> Finding | None:
         )
     else:
         why = (
-            "Shapes were not recorded, so TFLOP/s is unavailable. Record with record_shapes=True and "
-            "ProfilerActivity.CPU."
+            f"Shapes were not recorded, so TFLOP/s is unavailable. {remedies_for(summary.environment.versions).shapes}"
         )
     return _finding("no-shapes", "note", why)
+
+
+def nsight_export(study: Study, summary: Summary) -> Finding | None:
+    timeline, header = study.timeline, study.timeline.trace.header
+    if not header.is_nsight:
+        return None
+    sentences = []
+    if not len(timeline.ops):
+        sentences.append(
+            "This export has no ops, so kernels go by their names alone, and no wait is traced to an op. "
+            + remedies_for(header.versions).shapes
+        )
+    if timeline.mode == "device" and not timeline.device.name:
+        sentences.append("The export does not name its GPU: export all tables, or give the peak with --peak-tflops.")
+    sentences.append(
+        "Nsight Systems records no dtypes, strides or scalar arguments, so ops are not rated against the hardware, "
+        "some causes cannot be found, and gains are less exact. `traceattn record` stores those, and lines and memory."
+    )
+    return _finding("nsight-export", "note", " ".join(sentences))
 
 
 def no_true_step(study: Study, summary: Summary) -> Finding | None:
@@ -271,5 +292,5 @@ def clock_skew(study: Study, _: Summary) -> Finding | None:
 RULES = (
     truncated, no_device_events, kernels_missing, no_launches, unreadable_events, *STEP_RULES,
     unexplained_idle, step_mismatch, doubtful_baseline, no_true_step, profiler_overhead, profiler_pause, no_shapes,
-    repaired, uncounted_work, clock_skew,
+    nsight_export, repaired, uncounted_work, clock_skew,
 )  # fmt: skip
