@@ -6,6 +6,7 @@ import lzma
 import os
 import zipfile
 from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 from paper import Paper, codes
@@ -111,3 +112,19 @@ def test_workers_may_have_another_working_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with ProcessPoolExecutor(1, initializer=os.chdir, initargs=("/",)) as workers:
         assert traceattn.load("job", executor=workers).to_dict()["straggler"] == 1
+
+
+@pytest.mark.parametrize(("name", "message"), [("rank{}.json", "one of 2,000 traces"), ("{:b}.json", "separate runs")])
+def test_a_zip_of_thousands_of_scraps_is_refused_after_a_few(tmp_path, name, message):
+    text, read = Paper().step(0, 100).sdpa(0, 10, 40).text(), []
+
+    class OnDemand:
+        def submit(self, function, *arguments):
+            return SimpleNamespace(result=lambda: read.append(arguments) or function(*arguments))
+
+    with zipfile.ZipFile(tmp_path / "many.zip", "w") as archive:
+        for number in range(2000):
+            archive.writestr(name.format(number).replace("10", "a" if "b" in name else "10"), text)
+    with pytest.raises(traceattn.TraceError, match=message):
+        traceattn.load(tmp_path / "many.zip", executor=OnDemand())
+    assert len(read) < 40

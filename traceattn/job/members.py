@@ -89,6 +89,7 @@ class Member:
     world_size: int | None
     process: str
     has_device: bool
+    events: int
     began_ns: int  # on its own host's clock
     summary: Rank
     steps: Steps
@@ -119,6 +120,7 @@ def _member(location: str, part: int, study: Study) -> Member:
         world_size=header.world_size,
         process="".join(events.lanes[lane][0] for lane in events.lane[host_rows]) + f"/{part}",
         has_device=timeline.mode != "cpu",
+        events=len(events),
         began_ns=header.base_time_ns + int(timeline.step_start_ns[0]),
         summary=summarise_rank(study),
         steps=_steps(study),
