@@ -17,9 +17,12 @@ MAX_WORKERS = 8
 Awaited = Callable[[], Any]  # waits for a result, and returns it
 
 
+def all_usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(cores, MAX_WORKERS)
+    return min(all_usable_cores(), MAX_WORKERS)
 
 
 def start_method() -> str | None:

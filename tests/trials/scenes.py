@@ -1,20 +1,11 @@
-"""Small training loops, each recorded with and without fixes: python scenes.py FOLDER SCENE:FIX+FIX ...
-
-Fixes change torch for good, so each run needs its own process. Forking one spares it the import of torch.
-"""
+"""Small training loops that stand in for a user's script. scene_trials.py patches and records them."""
 
 import copy
 import functools
-import gc
-import importlib.util
 import itertools
-import multiprocessing
 import pickle
 import random
-import sys
-from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
 import torch._dynamo
@@ -23,11 +14,6 @@ import torch.utils.checkpoint
 from torch import nn
 from torch.nn import functional
 from torch.utils.data import DataLoader, Dataset, IterableDataset
-
-from traceattn.recorder.options import Options
-from traceattn.recorder.recorder import Recorder
-from traceattn.recorder.trial.observer import Observer
-from traceattn.trace.formats.trial import RunConfig
 
 LENGTH, WIDTH = 8, 16
 CAUSAL = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril()
@@ -120,7 +106,8 @@ class Stream(IterableDataset):
         return iter(example, None)
 
 
-def train(model, optimizer=torch.optim.AdamW, loader=None, scaler=None):
+def train(make_model, optimizer=torch.optim.AdamW, loader=None, scaler=None):
+    model = make_model()
     optimizer = optimizer(model.parameters(), lr=0.01)
     while True:
         for images, labels in loader or [(torch.randn(4, 3, 2, 4), torch.arange(4))]:
@@ -137,7 +124,7 @@ def train(model, optimizer=torch.optim.AdamW, loader=None, scaler=None):
 
 def with_evaluation_and_copies():
     model = Net(CAUSAL)
-    steps = train(model)
+    steps = train(lambda: model)
     for _ in steps:
         with torch.inference_mode():
             model(torch.zeros(1, 3, 2, 4)).numpy()
@@ -165,7 +152,7 @@ def with_autocast_switched_off():
 def with_late_padding(compiled=False):
     """The first padded batch falls in a timed step."""
     model = Net(CAUSAL)
-    steps = train(torch.compile(model) if compiled else model)
+    steps = train(lambda: torch.compile(model) if compiled else model)
     for step in itertools.count(1):
         model.masks = [CAUSAL & (torch.arange(LENGTH) != 3) if step == 8 else CAUSAL]
         yield next(steps)
@@ -225,36 +212,63 @@ class Encoder(nn.Module):
         self.layer = nn.TransformerEncoderLayer(12, 2, 16, dropout=0.0, batch_first=True)
 
     def forward(self, images):
-        return self.layer(images.view(4, 2, 12), nn.Transformer.generate_square_subsequent_mask(2)).mean(1)
+        return self.layer(images.view(4, 2, 12), src_mask=nn.Transformer.generate_square_subsequent_mask(2)).mean(1)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(12, 2, batch_first=True)
+
+    def forward(self, images):
+        x = images.view(4, 2, 12)
+        attended, _ = self.attention(x, x, x)
+        return attended.mean(1)
+
+
+def eager_llama():
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=50, attn_implementation="eager", **sizes))
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+    while True:
+        tokens = torch.randint(50, (2, 32))
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield
 
 
 SCENES = {
-    "plain": lambda: train(Net(CAUSAL)),
-    "window": lambda: train(Net(CAUSAL.triu(-2))),
-    "two-masks": lambda: train(Net(CAUSAL, CAUSAL.T[None, None].contiguous())),
-    "torch-layer": lambda: train(Encoder()),
-    "dropout": lambda: train(Net(CAUSAL, dropout=0.5, recompute=False)),
-    "recompute": lambda: train(Net(CAUSAL, recompute=False)),
+    "multihead": lambda: train(Attending),
+    "eager-llama": eager_llama,
+    "plain": lambda: train(lambda: Net(CAUSAL)),
+    "window": lambda: train(lambda: Net(CAUSAL.triu(-2))),
+    "two-masks": lambda: train(lambda: Net(CAUSAL, CAUSAL.T[None, None].contiguous())),
+    "torch-layer": lambda: train(lambda: Encoder()),
+    "dropout": lambda: train(lambda: Net(CAUSAL, dropout=0.5, recompute=False)),
+    "recompute": lambda: train(lambda: Net(CAUSAL, recompute=False)),
     "compiled-step": compiled_step,
-    "reentrant": lambda: train(Net(CAUSAL, dropout=0.5, recompute=True)),
-    "scaler": lambda: train(Net(CAUSAL), scaler=torch.amp.GradScaler("cpu")),
-    "fused": lambda: train(Net(CAUSAL), functools.partial(torch.optim.AdamW, fused=True)),
-    "rmsprop": lambda: train(Net(CAUSAL), torch.optim.RMSprop),
-    "loader": lambda: train(Net(CAUSAL, dropout=0.5), loader=DataLoader(Examples(), 4, shuffle=True)),
-    "stream": lambda: train(Net(CAUSAL), loader=forever(DataLoader(Stream(), 4))),
-    "own-generator": lambda: train(Net(CAUSAL), loader=DataLoader(Crops(0), 4)),
-    "unseeded-generator": lambda: train(Net(CAUSAL), loader=DataLoader(Crops(None), 4)),
-    "stages": lambda: train(Net(CAUSAL), loader=in_stages()),
-    "resuming": lambda: train(Net(CAUSAL), loader=epochs(DataLoader(Resuming(), 4))),
-    "shuffled-stream": lambda: train(Net(CAUSAL), loader=epochs(DataLoader(Shuffled(), 4))),
+    "reentrant": lambda: train(lambda: Net(CAUSAL, dropout=0.5, recompute=True)),
+    "scaler": lambda: train(lambda: Net(CAUSAL), scaler=torch.amp.GradScaler("cpu")),
+    "fused": lambda: train(lambda: Net(CAUSAL), functools.partial(torch.optim.AdamW, fused=True)),
+    "rmsprop": lambda: train(lambda: Net(CAUSAL), torch.optim.RMSprop),
+    "loader": lambda: train(lambda: Net(CAUSAL, dropout=0.5), loader=DataLoader(Examples(), 4, shuffle=True)),
+    "stream": lambda: train(lambda: Net(CAUSAL), loader=forever(DataLoader(Stream(), 4))),
+    "own-generator": lambda: train(lambda: Net(CAUSAL), loader=DataLoader(Crops(0), 4)),
+    "unseeded-generator": lambda: train(lambda: Net(CAUSAL), loader=DataLoader(Crops(None), 4)),
+    "stages": lambda: train(lambda: Net(CAUSAL), loader=in_stages()),
+    "resuming": lambda: train(lambda: Net(CAUSAL), loader=epochs(DataLoader(Resuming(), 4))),
+    "shuffled-stream": lambda: train(lambda: Net(CAUSAL), loader=epochs(DataLoader(Shuffled(), 4))),
     "late-padding": with_late_padding,
     "compiled-late-padding": lambda: with_late_padding(compiled=True),
     "packed": packed_documents,
     "packed-with-cache": lambda: packed_documents(use_cache=True),
-    "scaled-momentum": lambda: train(Net(CAUSAL), MOMENTUM, scaler=torch.amp.GradScaler("cpu")),
-    "momentum": lambda: train(Net(CAUSAL), MOMENTUM),
-    "sequential": lambda: train(nn.Sequential(nn.Flatten(), nn.Linear(24, 4), nn.Tanh())),
-    "compiled": lambda: train(torch.compile(Net(CAUSAL))),
+    "scaled-momentum": lambda: train(lambda: Net(CAUSAL), MOMENTUM, scaler=torch.amp.GradScaler("cpu")),
+    "momentum": lambda: train(lambda: Net(CAUSAL), MOMENTUM),
+    "sequential": lambda: train(lambda: nn.Sequential(nn.Flatten(), nn.Linear(24, 4), nn.Tanh())),
+    "compiled": lambda: train(lambda: torch.compile(Net(CAUSAL))),
     "evaluation": with_evaluation_and_copies,
     "autocast-off": with_autocast_switched_off,
     "inference": inference,
@@ -271,34 +285,3 @@ def epochs(loader):
     while True:
         for images, labels in loader:
             yield images + np.random.randn(), labels
-
-
-def record(folder, scene, name):
-    fixes = () if name in ("baseline", "rerun", "masks") else tuple(name.split("+"))
-    folder.mkdir(parents=True)
-    config = RunConfig(
-        fixes=fixes, redraw=name == "rerun", read_masks=name == "masks", heartbeat_folder=str(folder.parent)
-    )
-    observer = Observer(msgspec.json.encode(config).decode())
-    with Recorder(folder, Options(timed=2, warmup=1, active=1)) as recorder:
-        for _ in SCENES[scene]():
-            observer.on_step(recorder.phase)
-            recorder.step()
-            if recorder.done:
-                break
-    (folder / "observed.txt").write_text(observer.result())
-
-
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    torch.compile = functools.partial(torch.compile, backend="aot_eager")  # Inductor takes a minute on a CPU.
-    if importlib.util.find_spec("transformers"):
-        importlib.import_module("transformers.models.llama.modeling_llama")
-    gc.freeze()  # The recorder collects garbage, which would copy all of torch into each child.
-    for run in sys.argv[2:]:
-        scene, name = run.split(":")
-        child = multiprocessing.get_context("fork").Process(
-            target=record, args=(Path(sys.argv[1], scene, name), scene, name)
-        )
-        child.start()
-        child.join()

@@ -1,6 +1,7 @@
-"""The installed command on a script that is built to gain from two fixes, and to be broken by three."""
+"""The installed command on a script that is built to gain from one fix, and to be broken by three."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -10,14 +11,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-import traceattn
-
 pytest.importorskip("torch")
 
 PROGRAM = Path(sys.executable).with_name("traceattn")
 SHORT = ["--skip", "2", "--timed", "8", "--warmup", "1", "--active", "1"]
 SCRIPT = """
-import gc, os, pathlib, subprocess, sys, time
+import gc, os, subprocess, sys, time
 gc.disable()  # This and gc.freeze() only make the script start sooner.
 import torch
 from torch import nn
@@ -27,7 +26,7 @@ class Slow(torch.utils.data.Dataset):
     def __len__(self):
         return 1000
     def __getitem__(self, index):
-        time.sleep(0.1)
+        time.sleep(0.005)
         return torch.randn(2, 4, 4)
 
 class Net(nn.Module):
@@ -55,50 +54,30 @@ for step, batch in enumerate(torch.utils.data.DataLoader(Slow(), 2)):
     optimizer.step()
     if step == 1 and not model.conv.weight.is_contiguous():
         child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], start_new_session=True)
-        pathlib.Path("pids.partial").write_text(f"{os.getpid()} {child.pid}")
-        os.rename("pids.partial", "pids")
+        print("pids", os.getpid(), child.pid, flush=True)
         time.sleep(600)
 """
 
 
+def pids(folder):
+    log = folder / "trials/channels-last/output.log"
+    found = re.search(r"pids (\d+) (\d+)\n", log.read_text()) if log.exists() else None
+    return [int(pid) for pid in found.groups()] if found else []
+
+
 def still_running(folder):
-    processes = [
-        psutil.Process(pid) for pid in map(int, (folder / "pids").read_text().split()) if psutil.pid_exists(pid)
-    ]
+    assert pids(folder)
+    processes = [psutil.Process(pid) for pid in pids(folder) if psutil.pid_exists(pid)]
     return [process for process in processes if process.status() != psutil.STATUS_ZOMBIE]
 
 
-@pytest.fixture(scope="module")
-def tried(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tried")
-    (folder / "train.py").write_text(SCRIPT)
-    fixes = "bf16,fused-optimizer,channels-last,no-data-wait,no-recompute,cudnn,no-sync"
-    command = [
-        PROGRAM,
-        "try",
-        "--fix",
-        fixes,
-        "--hang-after",
-        "20",
-        *SHORT,
-        "--format",
-        "json",
-        "train.py",
-        "--lr",
-        "1",
-    ]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    return folder, json.loads(done.stdout), done.stderr
-
-
-def test_each_fix_gets_its_own_outcome_and_the_winners_are_combined(tried):
-    folder, result, progress = tried
+def test_each_fix_gets_its_own_outcome_and_the_winner_becomes_a_patch(command, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    fixes = "bf16,fused-optimizer,channels-last,no-recompute,cudnn,no-sync"
+    done = command("try", "--fix", fixes, "--hang-after", "30", *SHORT, "--format", "json", "train.py", "--lr", "1")
+    result = json.loads(done.stdout)
     rows = {row["fix"]: row for row in result["trials"]}
-    together = rows.pop(result["best"])
-    assert set(together["fix"].split("+")) == {"no-data-wait", "no-recompute"}
     assert {fix: row["status"] for fix, row in rows.items()} == {
-        "no-data-wait": "faster",
         "no-recompute": "faster",
         "bf16": "changes-loss",
         "fused-optimizer": "failed",
@@ -108,37 +87,34 @@ def test_each_fix_gets_its_own_outcome_and_the_winners_are_combined(tried):
     }
     assert "ran out of memory: torch.OutOfMemoryError: CUDA out of memory" in rows["fused-optimizer"]["reason"]
     assert "hung" in rows["channels-last"]["reason"]
-    assert not still_running(folder)
+    assert not still_running(tmp_path)
     assert rows["bf16"]["loss_drift"] == pytest.approx(1)
     assert rows["no-sync"]["needs_edit"] and rows["no-sync"]["lines"]
-    assert rows["no-data-wait"]["predicted_ms"] < result["baseline"]["step_ms"]
-    assert together["loss_drift"] == result["rerun"]["loss_drift"] == 0
-    assert together["peak_memory_mb"] > 0
-    assert "measured; losses agree, but the batches were not compared across an epoch's border" in result["verdict"]
-    assert result["verdict"].endswith("add these 2 lines.")
+    assert rows["no-recompute"]["loss_drift"] == result["rerun"]["loss_drift"] == 0
+    assert 1 < result["proof"]["speedup_low"] < result["proof"]["speedup_high"] and result["proof"]["pairs"] >= 2
+    assert "the script speaks ['--lr', '1']" in (tmp_path / "trials/no-recompute/output.log").read_text()
+    assert "the script speaks" not in done.stderr
 
-    assert result["starts"] == 8
-    assert progress.index("at most 10 times") < progress.index("start 1: baseline")
-    assert "the script speaks ['--lr', '1']" in (folder / "trials/baseline/output.log").read_text()
-    assert (folder / "train.py").read_text() == SCRIPT
-    comparison = traceattn.compare(folder / result["baseline"]["trace"], folder / together["trace"]).to_dict()
-    assert comparison["step_speedup"] == pytest.approx(together["speedup"])
-
-    again = subprocess.run([PROGRAM, "try", "train.py"], cwd=folder, capture_output=True, text=True)
-    assert (again.returncode, "--force" in again.stderr) == (2, True)
+    assert (tmp_path / "train.py").read_text() == SCRIPT
+    assert (tmp_path / "trials/fix.patch").read_text() == result["patch"] == rows["no-recompute"]["patch"]
+    subprocess.run(result["apply"], shell=True, cwd=tmp_path, check=True)
+    assert (tmp_path / "train.py").read_text() == SCRIPT.replace(
+        "checkpoint(self.block, x, use_reentrant=False)", "self.block(x)"
+    )
+    assert "already exists" in command("try", "train.py", status=2).stderr
 
 
 def test_ctrl_c_keeps_the_finished_rows_and_leaves_no_process(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    command = [PROGRAM, "try", "--fix", "no-data-wait,channels-last,bf16", *SHORT, "--format", "json", "train.py"]
+    command = [PROGRAM, "try", "--fix", "no-sync,channels-last,bf16", *SHORT, "--format", "json", "train.py"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as running:
-        while not (tmp_path / "pids").exists():
+        while not pids(tmp_path):
             assert running.poll() is None
             time.sleep(0.1)
         running.send_signal(signal.SIGINT)
         result = json.loads(running.communicate()[0])
     assert running.returncode == 130
-    assert [(row["fix"], row["status"]) for row in result["trials"]] == [("no-data-wait", "faster")]
+    assert [row["fix"] for row in result["trials"]] == ["no-sync"]
     assert [row["fix"] for row in result["untried"]] == ["channels-last", "bf16"]
     assert not still_running(tmp_path)
 
@@ -160,7 +136,7 @@ def test_one_late_mask_with_padding_rules_out_is_causal(command, tmp_path):
     (tmp_path / "train.py").write_text(PADDED_LATE)
     result = json.loads(command("try", "--fix", "is-causal", *SHORT, "--format", "json", "train.py").stdout)
     (row,) = result["trials"]
-    assert (result["best"], result["starts"], row["status"]) == (None, 3, "not-applicable")
+    assert (result["best"], result["starts"], row["status"]) == (None, 2, "not-applicable")
     assert "in 1 of 30" in row["reason"] and "first in step 27" in row["reason"]
 
 

@@ -2,17 +2,24 @@
 
 import math
 import os
+import shlex
 import sys
 import tempfile
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from traceattn.api.recording import recording_options
 from traceattn.api.result import Result, data_frame
-from traceattn.api.trial_runs import Trials
+from traceattn.api.trial_runs import Starts
 from traceattn.errors import TraceError
+from traceattn.files import atomic_write
+from traceattn.quantities import counted, ms
 from traceattn.recorder.options import OptionValues, Progress, silent
 from traceattn.recorder.script.commands import script_command
 from traceattn.recorder.script.plan import Plan
@@ -20,13 +27,17 @@ from traceattn.render.document import Document, printable
 from traceattn.render.trial import trial_document
 from traceattn.report.tables import struct_table
 from traceattn.trace.formats.trial import DEFAULT_MINUTES
-from traceattn.trials.planning import parse_fixes
+from traceattn.trials.planning import Planner, parse_fixes
 from traceattn.trials.records import TrialRow, TrialSummary
+from traceattn.trials.search import Search
+from traceattn.trials.summarising import summarise_trials
+from traceattn.trials.variants import Variant
 
 if TYPE_CHECKING:
     import pandas as pd
     from typing_extensions import Unpack
 
+PATCH_NAME = "fix.patch"
 _RATIOS = ("speedup", "one_off_s", "loss_drift", "loss_tolerance")
 
 
@@ -39,8 +50,18 @@ class Trial(Result):
 
     @property
     def lines(self) -> tuple[str, ...]:
-        """What to add to the script for the fastest row that kept the losses; empty if none was faster."""
+        """The lines that the patch adds; empty if nothing was faster."""
         return self._summary.lines
+
+    @property
+    def patch(self) -> str | None:
+        """The unified diff that was measured and proved faster."""
+        return self._summary.patch
+
+    @property
+    def command(self) -> str | None:
+        """To run in place of your own, where a fix changes a setting that comes from the command line."""
+        return self._summary.command
 
     @property
     def stopped(self) -> str | None:
@@ -49,7 +70,7 @@ class Trial(Result):
 
     @cached_property
     def trials(self) -> "pd.DataFrame":
-        """A row for each fix, and one for the winners together."""
+        """A row for each variant of the script."""
         return data_frame(struct_table(self._summary.trials, TrialRow)).astype(dict.fromkeys(_RATIOS, float))
 
     def plot(self) -> Any:
@@ -82,14 +103,14 @@ def trial(
     progress: Progress | None = _to_stderr,
     **options: "Unpack[OptionValues]",
 ) -> Trial:
-    """Run a script unedited, then once with each fix and once with the winners together, and measure every run.
+    """Measure fixes as patches to a script, keep those that gain, and prove the result. No file changes.
 
     Ctrl-C returns the rows that were finished.
 
     Args:
         script, args: A Python file, or a launcher such as `torchrun`, and its arguments.
         fix: The fixes to try, by default those that the report advises. `bf16+cudnn` tries two together.
-        path: The folder for the traces. By default a temporary one that lasts as long as the result.
+        path: The folder for the traces and `fix.patch`. By default a temporary one that lasts as long as the result.
         module: `script` is a module's name, as for `python -m`.
         allow_writes: Let the script change files and reach trackers, at every start. By default that is held back.
         minutes: The most that all the runs may take together.
@@ -114,20 +135,51 @@ def trial(
     command = script_command(os.fspath(script), [str(arg) for arg in args], module=module)
     scratch = tempfile.TemporaryDirectory(prefix="traceattn-") if path is None else None
     folder = Path(scratch.name if scratch else path or ".").expanduser()
-    if not settings.overwrite and (earlier := next(folder.glob("*/rank*.json.gz"), None)):
+    if not settings.overwrite and (
+        earlier := next(chain(folder.glob("*/rank*.json.gz"), folder.glob(PATCH_NAME)), None)
+    ):
         raise TraceError(
             f"{earlier}: already exists. Choose another folder, or replace it with --force (overwrite=True)."
         )
     # The launcher's name alone would not say what ran.
     name = next((Path(word).name for word in command[1:] if word.endswith(".py")), Path(script).name)
     say = progress or silent
-    trials = Trials(command, Plan(folder, settings, allow_writes=allow_writes), minutes, hang_after_s, say)
+    starts = Starts(Plan(folder, settings, allow_writes=allow_writes), minutes, hang_after_s, say)
+    say(
+        "The script will be started twice as it is, at least once for each fix, and at least four times to prove a "
+        f"patch, for at most {counted(minutes, 'minute')} in all."
+    )
     try:
-        summary = trials.run(name, chosen)
+        base = starts.baseline(Variant(tuple(command)))
+        _remove_earlier_patch(folder)
+        say(f"baseline: {ms(base.step_ms)} a step")
+        search = Search(base, Planner(base, command), starts)
+        search.run(chosen)
     except TraceError as error:
         error.scratch = scratch  # type: ignore[attr-defined]  # Its message may point to a log in there.
         raise
     finally:
-        if trials.held_back:
-            say(trials.held_back.sentence())
+        if starts.held_back:
+            say(starts.held_back.sentence())
+    summary = summarise_trials(name, search, starts.count)
+    if summary.patch and path is not None:
+        try:
+            summary = msgspec.structs.replace(summary, apply=_write_patch(search.best.variant, folder / PATCH_NAME))
+        except TraceError as error:  # The runs took minutes, and the result has the patch too.
+            say(str(error))
     return Trial(summary, scratch)
+
+
+def _remove_earlier_patch(folder: Path) -> None:
+    """One is there only if it may be replaced. Left in place, it would pass for this trial's."""
+    with suppress(OSError):
+        (folder / PATCH_NAME).unlink()
+
+
+def _write_patch(variant: Variant, path: Path) -> str:
+    """Returns the command that applies it."""
+    with atomic_write(path) as file:
+        file.write(variant.diff())
+    if variant.root == Path.cwd().resolve():
+        return shlex.join(["git", "apply", str(path)])
+    return shlex.join(["git", "-C", os.path.relpath(variant.root), "apply", str(path.absolute())])

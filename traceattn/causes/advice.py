@@ -9,6 +9,7 @@ import msgspec
 from traceattn.causes.advisor import Advisor
 from traceattn.causes.cause import Absent, Cause, Match, Words
 from traceattn.causes.finding import BEST_COMBINATION, Finding, predicted_gain
+from traceattn.causes.frameworks import call_text
 from traceattn.causes.registry import CAUSES, exclude_each_other, scenario_of
 from traceattn.quantities import lower_first, ms
 from traceattn.replay.scenarios import Scenario
@@ -48,6 +49,8 @@ def _find(advisor: Advisor, cause: Cause[Any], after: Sequence[str] = ()) -> Fou
     if not matches or (is_priced_work and not cause.is_noted and advisor.rough_gain(scenario) < WORTHWHILE_GAIN):
         return None
     words = cause.describe(matches[0], study)
+    if not words.in_any_framework and (arguments := cause.arguments.get(advisor.framework)):
+        words = replace(words, lines=(call_text(study.timeline, advisor.framework, arguments),))
     if elsewhere := [match.location.text for match in matches[1:] if match.location.text]:
         words = replace(words, evidence=f"{words.evidence} The same holds for {', '.join(elsewhere)}.")
     if after:
@@ -93,8 +96,10 @@ def _finding(advisor: Advisor, cause: Cause[Any], scenario: Scenario, match: Mat
 
 
 def _ranked(advisor: Advisor, advice: Sequence[Found]) -> list[Found]:
-    """By gain, and then as the causes' relations say."""
-    ranked = sorted(advice, key=lambda one: (not one.cause.comes_first, -(one.finding.gain or 0)))
+    """By gain, with the rewrites last, and then as the causes' relations say."""
+    ranked = sorted(
+        advice, key=lambda one: (not one.cause.comes_first, one.cause.needs_rewrite, -(one.finding.gain or 0))
+    )
     for one in list(ranked):
         place = ranked.index(one)
         leaders = [

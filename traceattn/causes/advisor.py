@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from traceattn.causes.cause import Absent
+from traceattn.causes.frameworks import Framework, framework_of
 from traceattn.causes.registry import CAUSES
 from traceattn.quantities import share_of
 from traceattn.replay.editable import EditableStep
@@ -57,6 +58,10 @@ class Advisor:
     @cached_property
     def work(self) -> StepWork:
         return StepWork(self.study)
+
+    @cached_property
+    def framework(self) -> Framework:
+        return framework_of(self.study.timeline)
 
     @cached_property
     def _unedited(self) -> EditableStep:

@@ -3,8 +3,11 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Generic, TypeVar
+from typing import ClassVar, Generic, Literal, TypeVar
 
+from traceattn.causes.frameworks import Framework
+from traceattn.causes.patches import Patch, UnpatchableError
+from traceattn.causes.sources import Sources
 from traceattn.quantities import counted, ms
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.scenarios import Scenario
@@ -70,6 +73,7 @@ class Words:
     title: str  # an imperative of up to 80 characters that names the place; it is all that the first screen shows
     evidence: str  # whole sentences, with the measurement and the remedy
     lines: tuple[str, ...] = ()  # code that makes the change
+    in_any_framework: bool = False  # the lines hold even where the framework has an argument for the usual case
     change: str = "It"  # the subject of "... would gain"
     code: str | None = None  # of the finding, where it is not the cause's usual one
     table: str = "kernels"  # the DataFrame that holds the rows behind it
@@ -86,6 +90,15 @@ class Cause(ABC, Generic[M]):
     code: ClassVar[str]  # of its finding
     cost: ClassVar[str | None] = None  # what the fix costs, such as precision or memory
     lines: ClassVar[tuple[str, ...]] = ()  # code that makes the change in a plain loop
+
+    # The same change as arguments of a framework. They give its line in the report, and its patch.
+    arguments: ClassVar[dict[Framework, dict[str, str]]] = {}
+    needs_rewrite: ClassVar[bool] = False  # its advice follows that of the fixes which need a line or an argument
+    # What a trial must check, besides the losses, and whose arithmetic the fix may change.
+    rounds: ClassVar[Literal["model", "weights", "nothing"]] = "model"
+    changes_loading: ClassVar[bool] = False
+    drops_masks: ClassVar[bool] = False
+    compiles: ClassVar[bool] = False
 
     # A cause that no one change cures is no fix. It is priced by `price`, or else as these parts made so much faster.
     is_fix: ClassVar[bool] = True
@@ -112,6 +125,16 @@ class Cause(ABC, Generic[M]):
 
     @abstractmethod
     def describe(self, match: M, study: Study) -> Words: ...
+
+    def patch(self, match: M, sources: Sources) -> Patch:
+        """Raises UnpatchableError if no edit of the user's files or arguments makes the change."""
+        if arguments := self.arguments.get(sources.framework):
+            return Patch(sources.set_in_framework(arguments))
+        return self.patch_plain(match, sources)
+
+    def patch_plain(self, match: M, sources: Sources) -> Patch:
+        """Where the framework has no argument for it."""
+        raise UnpatchableError("it needs an edit" + (f" in {match.location.text}" if match.location.text else ""))
 
     def why_unpriced(self, step: EditableStep) -> str | None:
         """Why the trace cannot say what the fix would do, though the user could make it."""

@@ -25,7 +25,7 @@ from traceattn.trace.formats.trial import DEFAULT_MINUTES
     type=click.Path(file_okay=False, path_type=Path),
     default="trials",
     show_default=True,
-    help="The folder for each run's traces and output.",
+    help="The folder for fix.patch, and for each run's traces and output.",
 )
 @click.option("-m", "module", is_flag=True, help="SCRIPT is a module's name, as for `python -m`.")
 @click.option("--minutes", default=DEFAULT_MINUTES, show_default=True, help="The most that all runs may take together.")
@@ -49,7 +49,7 @@ def try_fixes(
     output: Output,
     **settings: Any,
 ) -> int:
-    """Apply fixes to an unedited training script, each in a fresh process, and measure what they gain.
+    """Measure fixes on a training script, and write those that gain as a patch. Your files stay as they are.
 
     Everything after SCRIPT is the script's own. SCRIPT may be a launcher: traceattn try -- torchrun ... train.py
     """

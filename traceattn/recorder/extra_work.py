@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.compiler import is_compiling
 
+from traceattn.recorder.attribution.script_calls import count_step
 from traceattn.recorder.patching import wrapped
 from traceattn.recorder.ranks import Peers
 from traceattn.trace.formats.recording import LeftOut
@@ -127,6 +128,7 @@ class ExtraWork:
         self._counts.clear()
 
     def end_step(self) -> None:
+        count_step()
         self._history.append(self._counts)
         self._counts = Counter()
 

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from traceattn.recorder import dispatch
+from traceattn.recorder.attribution.call_log import LOG, caller_of
 from traceattn.recorder.attribution.ops import OUR_OWN_WORK
 from traceattn.recorder.attribution.sizes import dtype_name
 from traceattn.recorder.device import is_capturing
@@ -86,6 +87,7 @@ class Probe:
         enabled = dispatch.enabled(query.is_cuda)
         # Layers with the same shapes can differ in their masks, as where some have a sliding window.
         mask = None if attn_mask is None else self._mask_kind(attn_mask, query.shape[-2], key.shape[-2])
+        self._note_caller(attn_mask, mask)
         if (signature := (layouts, dropout_p, is_causal, chosen, enabled, mask)) in self._seen:
             return
         self._seen.add(signature)
@@ -103,6 +105,14 @@ class Probe:
         )
         if call not in self.sdpa:
             self.sdpa.append(call)
+
+    @staticmethod
+    def _note_caller(attn_mask: torch.Tensor | None, mask_kind: str | None) -> None:
+        if torch._C._current_graph_task_id() == -1:
+            values = LOG.note("sdpa", "", caller_of(sys._getframe())).values
+            seen = "none" if attn_mask is None else mask_kind or "unknown"
+            values["mask"] = seen if values.get("mask", seen) == seen else "mixed"
+            values["strided"] = bool(values.get("strided") or (attn_mask is not None and attn_mask.stride(-1) != 1))
 
     @staticmethod
     def _mask_kind(mask: torch.Tensor, q_len: int, kv_len: int) -> str | None:

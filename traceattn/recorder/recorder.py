@@ -9,6 +9,7 @@ from types import TracebackType
 
 from traceattn.errors import TraceError
 from traceattn.recorder.attribution.graphs import watching_captures
+from traceattn.recorder.attribution.script_calls import noting_calls
 from traceattn.recorder.options import Options, Phase, Progress, silent
 from traceattn.recorder.overhead import measure_overhead
 from traceattn.recorder.profiling import refuse_running_profiler
@@ -47,6 +48,7 @@ def record_steps(
 
     with ExitStack() as held:
         held.enter_context(watching_captures())
+        held.enter_context(noting_calls())
         for session in sessions.values():
             held.enter_context(session.destination.claimed())
         for name, session in sessions.items():
@@ -175,7 +177,7 @@ class Recorder:
 
     def _run(self) -> Steps[None]:
         session, schedule = self._session, self._session.schedule
-        with session.destination.claimed(), session.extras.watching(), watching_captures():
+        with session.destination.claimed(), session.extras.watching(), watching_captures(), noting_calls():
             self._say("Warming up")
             yield from session.timer.settle(schedule.skip)
             if schedule.timed:

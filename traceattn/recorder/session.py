@@ -8,7 +8,9 @@ from pathlib import Path
 import msgspec
 
 from traceattn.errors import TraceError
+from traceattn.recorder.attribution.call_log import LOG
 from traceattn.recorder.attribution.extra_step import ExtraStep
+from traceattn.recorder.attribution.script_calls import settings
 from traceattn.recorder.destination import Destination
 from traceattn.recorder.device import versions
 from traceattn.recorder.extra_work import ExtraWork
@@ -179,6 +181,8 @@ class Session:
             profiler_launch_ns=None if overhead.launch_ns is None else round(overhead.launch_ns),
             tainted=overhead.profiled_before,
             versions=versions(),
+            settings=settings(),
+            calls=LOG.stored_calls(),
             left_out=self.extras.left_out(),
             in_every_step=self.extras.in_every_step(),
             script_steps=self._script_steps,

@@ -1,37 +1,29 @@
-"""Which fixes to try, in which order, and which of them to combine."""
+"""Which fixes to try, and the variant of the script that has them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations
+from typing import Any
 
-from traceattn.causes.registry import FIXES
+from traceattn.causes.cause import Absent
+from traceattn.causes.patches import Patch, UnpatchableError
+from traceattn.causes.registry import FIXES, exclude_each_other, scenario_of
+from traceattn.causes.sources import Sources
 from traceattn.errors import TraceError
-from traceattn.replay.prediction import Prediction
-from traceattn.report.records import Summary
-from traceattn.trials.effects import EFFECTS, why_ruled_out
+from traceattn.trials.judging import unmeasured_row
 from traceattn.trials.records import JOINER, TrialRow
-from traceattn.trials.signs import Signs
+from traceattn.trials.runs import Run
+from traceattn.trials.variants import Variant, make_variant
 
 Fixes = tuple[str, ...]  # that are applied together
-
-NEEDS_EDIT = "it needs an edit"
-MOST_ADVISED = len(EFFECTS)
-_EXCLUSIVE = (("cudnn", "flash"), ("compile", "graphs"))  # `graphs` is applied as a mode of torch.compile
 
 
 @dataclass(frozen=True)
 class Candidate:
-    fixes: Fixes
-    predicted_ms: float | None
-    lines: tuple[str, ...]
-    obstacle: str | None  # why there is no point in starting the script for it
-
-    @property
-    def name(self) -> str:
-        return JOINER.join(self.fixes)
-
-    @property
-    def needs_edit(self) -> bool:
-        return any(fix not in EFFECTS for fix in self.fixes)
+    fixes: Fixes  # those that it adds
+    variant: Variant
+    predicted_ms: float | None = None
+    notes: tuple[str, ...] = ()
 
 
 def parse_fixes(given: str | Iterable[str]) -> list[Fixes]:
@@ -42,67 +34,76 @@ def parse_fixes(given: str | Iterable[str]) -> list[Fixes]:
         fixes = tuple(dict.fromkeys(name.strip() for name in text.split(JOINER)))
         for name in fixes:
             if name not in FIXES:
-                raise TraceError(f"{name!r} is no fix. These can be tried: {', '.join(EFFECTS)}.")
-        if rivals := next((pair for pair in _EXCLUSIVE if set(pair) <= set(fixes)), None):
+                raise TraceError(f"{name!r} is no fix. These can be tried: {', '.join(sorted(FIXES))}.")
+        if rivals := next((pair for pair in combinations(fixes, 2) if _are_rivals(*pair)), None):
             raise TraceError(f"{' and '.join(rivals)} exclude each other. To try each, give {','.join(rivals)}.")
         chosen.setdefault(frozenset(fixes), fixes)
     if not chosen:
-        raise TraceError(f"No fix was named. These can be tried: {', '.join(EFFECTS)}.")
+        raise TraceError(f"No fix was named. These can be tried: {', '.join(sorted(FIXES))}.")
     return list(chosen.values())
 
 
-def _overlap(fixes: Fixes) -> bool:
-    """Whether two do the same job. torch.compile does that of others only where it sees fit, so it never counts."""
-    plain = set(fixes) - {"compile"}
-    return any(set(pair) <= set(fixes) for pair in _EXCLUSIVE) or any(plain & set(FIXES[fix].excludes) for fix in plain)
+def _are_rivals(fix: str, other: str) -> bool:
+    """The compiler does the job of others only where it sees fit, so it can be tried beside them."""
+    return exclude_each_other(fix, other) and FIXES[fix].compiles == FIXES[other].compiles
+
+
+def advised_fixes(run: Run) -> list[str]:
+    """Best first. Gains on a CPU are mostly not predicted, so there whatever shows is worth a run."""
+    advice = [finding.fix for finding in run.summary.findings if finding.kind == "advice" and finding.fix]
+    shown = [] if run.on_gpu else [fix for fix in FIXES if any(match.is_advised for match in run.matches(fix))]
+    return list(dict.fromkeys([*advice, *shown]))
 
 
 class Planner:
-    def __init__(self, base: Summary, signs: Signs, predict: Callable[..., Prediction]) -> None:
-        self._signs = signs
-        self._predict = predict
-        advice = [finding for finding in base.findings if finding.kind == "advice" and finding.fix in FIXES]
-        self._advice = {str(finding.fix): finding for finding in reversed(advice)}
+    def __init__(self, base: Run, command: Sequence[str]) -> None:
+        self._sources = Sources(base.observed, base.recording.settings, on_gpu=base.on_gpu)
+        self._command = command
+        self.original = Variant(tuple(command))
 
-    def candidates(self, chosen: Sequence[Fixes] | None) -> list[Candidate]:
-        """Best predicted first. Unless some are `chosen`, they are the report's advice."""
-        found = self._advised() if chosen is None else [self._candidate(fixes) for fixes in chosen]
-        return sorted(found, key=lambda one: float("inf") if one.predicted_ms is None else one.predicted_ms)
+    def candidate(self, fixes: Fixes, on: Variant, run: Run, *, was_asked: bool) -> Candidate | TrialRow:
+        """These fixes on top of a variant, which made `run`; or the row that says why there is nothing to run.
 
-    def combination(self, rows: Sequence[TrialRow]) -> Candidate | None:
-        """Of the winners. Where two do the same job, the faster one is kept."""
-        winners = sorted((row for row in rows if row.status == "faster"), key=lambda row: row.step_ms or float("inf"))
-        fixes: Fixes = ()
-        for row in winners:
-            joined = tuple(dict.fromkeys([*fixes, *row.fix.split(JOINER)]))
-            if not _overlap(joined):
-                fixes = joined
-        is_new = all(set(fixes) != set(row.fix.split(JOINER)) for row in rows)
-        return self._candidate(fixes) if fixes and is_new else None
+        A fix takes the place of an earlier one that does the same job.
+        """
+        parts = {name: patch for name, patch in on.parts.items() if not any(_are_rivals(name, fix) for fix in fixes)}
+        scenario = scenario_of(fixes)
+        found = run.advisor.apply(scenario).found
+        absent = {fix: one.reason for fix, one in found.items() if isinstance(one, Absent)}
+        if len(absent) == len(fixes):
+            return unmeasured_row(JOINER.join(fixes), "not-applicable", "; ".join(dict.fromkeys(absent.values())))
+        predicted_ms = run.advisor.predict(scenario).step_ms
+        self._sources.unpatched_source = on.original_source
+        try:
+            added = {fix: self._patch(fix, matches) for fix in fixes if isinstance(matches := found[fix], list)}
+            variant = self.variant(parts | added)
+            if (variant.patched, variant.command, variant.variables) == (on.patched, on.command, on.variables):
+                raise UnpatchableError("the script has that setting already, so the cause lies elsewhere")
+        except UnpatchableError as error:
+            return self._left_to_the_user(fixes, run, str(error), predicted_ms, needs_edit=True)
+        risks = tuple(patch.risk for patch in added.values() if patch.risk)
+        if risks and not was_asked:
+            why = f"{risks[0]}, so it is tried only with --fix {JOINER.join(fixes)}"
+            return self._left_to_the_user(fixes, run, why, predicted_ms, needs_edit=False)
+        left_out = tuple(f"{fix} is left out, as {reason}" for fix, reason in absent.items())
+        return Candidate(tuple(added), variant, predicted_ms, risks + left_out)
 
-    def _advised(self) -> list[Candidate]:
-        advised = [self._candidate((fix,)) for fix in reversed(self._advice)]
-        if self._signs.on_gpu:
-            return advised
-        # Gains on a CPU are not predicted, so there is little advice. Whatever could apply is worth a run.
-        others = (self._candidate((fix,)) for fix in EFFECTS if fix not in self._advice)
-        return advised + [one for one in others if one.obstacle is None]
+    def variant(self, parts: Mapping[str, Patch]) -> Variant:
+        return make_variant(self._command, self._sources, parts)
 
-    def _candidate(self, fixes: Fixes) -> Candidate:
-        lines = [line for fix in fixes for line in self._lines(fix)]
-        obstacle = self._obstacle(fixes)
-        is_pointless = obstacle and all(fix in EFFECTS for fix in fixes)
-        return Candidate(fixes, None if is_pointless else self._predict(*fixes).step_ms, tuple(lines), obstacle)
+    def _patch(self, fix: str, matches: Sequence[Any]) -> Patch:
+        patches = [FIXES[fix].patch(match, self._sources) for match in matches]
+        return Patch([change for patch in patches for change in patch.changes], patches[0].risk)
 
-    def _lines(self, fix: str) -> tuple[str, ...]:
-        """The advice has them for this very script."""
-        return self._advice[fix].lines if fix in self._advice and self._advice[fix].lines else FIXES[fix].lines
-
-    def _obstacle(self, fixes: Fixes) -> str | None:
-        if edits := [fix for fix in fixes if fix not in EFFECTS]:
-            return NEEDS_EDIT if len(fixes) == 1 else f"{edits[0]} needs an edit"
-        if harm := next(filter(None, (EFFECTS[fix].harm(self._signs) for fix in fixes)), None):
-            return harm
-        # One fix can open the way for another, as bf16 does for cudnn.
-        reasons = [why_ruled_out(fix, self._signs) for fix in fixes]
-        return "; ".join(dict.fromkeys(map(str, reasons))) if all(reasons) else None
+    def _left_to_the_user(
+        self, fixes: Fixes, run: Run, reason: str, predicted_ms: float | None, *, needs_edit: bool
+    ) -> TrialRow:
+        advised = {finding.fix: finding.lines for finding in run.summary.findings}
+        return TrialRow(
+            fix=JOINER.join(fixes),
+            status="not-applicable",
+            reason=reason,
+            predicted_ms=predicted_ms,
+            needs_edit=needs_edit,
+            lines=tuple(line for fix in fixes for line in advised.get(fix) or FIXES[fix].lines),
+        )

@@ -48,13 +48,38 @@ class TrialRow(Struct, frozen=True, kw_only=True):
     loss_drift: float | None = None  # the largest difference from the baseline's losses, as a share of them
     loss_tolerance: float | None = None
     reason: str | None = None
-    needs_edit: bool = False  # `try` cannot apply it to this script, but `lines` may still help
+    needs_edit: bool = False  # no patch can make the change, but `lines` may still help
     lines: tuple[str, ...] = ()
     losses: tuple[float | None, ...] = ()
     trace: str | None = None
-    batch_check: LossCheck | None = (
-        None  # for a fix to the loader; `agree` only if it was seen across an epoch's border
-    )
+    batch_check: LossCheck | None = None  # for a fix to the loader; `agree` only if seen across an epoch's border
+    against: str | None = None  # the row that its status compares it with; None for the baseline
+    runs: int = 0  # of the script with these fixes, whose mean is `step_ms`
+    patch: str | None = None  # the unified diff that was measured
+    command: str | None = None  # that was measured, if it is not the user's own
+
+
+class Part(Struct, frozen=True, kw_only=True):
+    """What one fix of the patch gained on top of those before it."""
+
+    fix: str
+    before_ms: float
+    step_ms: float
+    speedup: float
+
+
+class Proof(Struct, frozen=True, kw_only=True):
+    """The patched script against the user's own. The interval holds the true speed-up 19 times in 20."""
+
+    pairs: int  # of runs in alternation, made after the patch was chosen; 0 if the figures are those of the search
+    baseline_ms: float
+    step_ms: float
+    speedup: float
+    speedup_low: float
+    speedup_high: float
+    peak_memory_mb: float | None
+    one_off_s: float | None
+    payback_steps: int | None  # after which the one-off cost is paid back
 
 
 class Untried(Struct, frozen=True, kw_only=True):
@@ -67,8 +92,8 @@ class TrialSummary(Struct, frozen=True, kw_only=True):
     verdict: str
     script: str
     device: str
-    best: str | None  # the `fix` of the fastest row that is `faster`
-    lines: tuple[str, ...]  # to add for it
+    best: str | None  # the `fix` of the row that became the patch
+    lines: tuple[str, ...]  # that the patch adds
     baseline: BaselineRun
     rerun: BaselineRun | None
     trials: tuple[TrialRow, ...]
@@ -76,3 +101,8 @@ class TrialSummary(Struct, frozen=True, kw_only=True):
     stopped: StopCause | None  # why those were not tried
     starts: int  # of the script
     findings: tuple[Finding, ...]
+    patch: str | None = None
+    command: str | None = None  # to run in place of the user's own, where a setting comes from there
+    apply: str | None = None  # the command that applies the patch, if it was written
+    parts: tuple[Part, ...] = ()
+    proof: Proof | None = None

@@ -9,6 +9,8 @@ from traceattn.attention.finder import CallKind
 from traceattn.attention.obstacles import obstacles_to
 from traceattn.attention.shape import Shape
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.known.fp16 import use_fp16
+from traceattn.causes.patches import Patch, UnpatchableError
 from traceattn.causes.pricing.attention import default_backend, fuse, in_half, switch
 from traceattn.causes.pricing.convolutions import (
     CHANNELS_LAST_NORM_SPREAD,
@@ -27,6 +29,7 @@ from traceattn.causes.pricing.matmuls import (
     needs_grad_scaler,
     share_of_work_text,
 )
+from traceattn.causes.sources import Sources
 from traceattn.cost.kinds import OpKind
 from traceattn.quantities import ms
 from traceattn.replay.constants import Spread
@@ -70,6 +73,11 @@ class Bf16(Cause[InFp32]):
     name, code, cost = "bf16", "fp32-model", "precision"
     lines = ('with torch.autocast("cuda", torch.bfloat16): loss = ...',)
     after = ("no-recompute",)
+    arguments = {
+        "trainer": {"bf16": "True"},
+        "lightning": {"precision": '"bf16-mixed"'},
+        "accelerate": {"mixed_precision": '"bf16"'},
+    }
 
     def detect(self, step: EditableStep) -> list[InFp32] | Absent:
         work = step.work
@@ -106,6 +114,7 @@ class Bf16(Cause[InFp32]):
 
     def describe(self, match: InFp32, study: Study) -> Words:
         work = match.work
+        lines = self.lines if work.platform.training else (self.lines[0].replace("loss =", "output ="),)
         if match.grouped.any():
             syncs = _syncs_in_grouped_matmuls(study).sum() / study.timeline.steps
             return Words(
@@ -114,6 +123,7 @@ class Bf16(Cause[InFp32]):
                 f"matmuls ({ms(match.time_ms)}) that syncs {syncs:,.0f} times per step. Cast only the parameters: "
                 "model.to() would also round buffers, such as RoPE's frequencies.",
                 lines=(CAST_PARAMETERS,),
+                in_any_framework=True,
             )
         if match.has_autocast:
             longest = _longest_op(work, match.which)
@@ -121,7 +131,8 @@ class Bf16(Cause[InFp32]):
                 title=f"Run {longest} in bf16 too{match.place}",
                 evidence=f"Most of the model runs in 16 bits, but {ms(match.time_ms)} of it in fp32{match.place}. "
                 f"The longest is {longest}. Cast its inputs, or run it under autocast.",
-                lines=self.lines,
+                lines=lines,
+                in_any_framework=True,
             )
         evidence = f"Matmuls, convolutions and attention run in fp32, and take {ms(match.time_ms)}."
         if needs_grad_scaler(work):
@@ -129,9 +140,26 @@ class Bf16(Cause[InFp32]):
                 title="Run in fp16, as this GPU has no bf16",
                 evidence=f"{evidence} This GPU has no bf16, so use fp16.",
                 lines=('with torch.autocast("cuda", torch.float16): ...  # and a torch.amp.GradScaler',),
+                in_any_framework=True,
             )
         title = f"Run in bf16, as fp32 arithmetic is {share_of_work_text(work, match.which)}"
-        return Words(title=title, evidence=evidence, lines=self.lines)
+        return Words(title=title, evidence=evidence, lines=lines)
+
+    def patch(self, match: InFp32, sources: Sources) -> Patch:
+        if match.grouped.any():
+            cast = CAST_PARAMETERS.replace("model", "{model}").replace(": ", ":\n    ")
+            return Patch(sources.after_models(cast), "weights in bf16 lose small updates, which a long run may show")
+        if needs_grad_scaler(match.work):
+            return Patch(use_fp16(sources))
+        if match.has_autocast:
+            raise UnpatchableError(f"autocast is on already, so cast the inputs by hand{match.place}")
+        return super().patch(match, sources)
+
+    def patch_plain(self, match: InFp32, sources: Sources) -> Patch:
+        context = f'torch.autocast("{"cuda" if sources.on_gpu else "cpu"}", dtype=torch.bfloat16)'
+        if own := sources.contexts_around_model("autocast"):  # which is switched off, and would switch ours off too
+            return Patch([change for call in own for change in sources.replace(call, context)])
+        return Patch(sources.around_pass(context, with_backward=False))
 
 
 def _halve_attention(step: EditableStep, in_fp32: Mask) -> None:

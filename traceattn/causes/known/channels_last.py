@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
-from traceattn.causes.pricing.convolutions import IMAGE_RANK, InNchw, find_nchw, to_channels_last
+from traceattn.causes.patches import Patch, UnpatchableError
+from traceattn.causes.pricing.convolutions import IMAGE_RANK, InNchw, find_nchw, image_and_weight, to_channels_last
+from traceattn.causes.sources import Sources
+from traceattn.cost.kinds import OpKind
 from traceattn.quantities import ms
 from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
@@ -15,6 +20,7 @@ GROUP_NORM_CHANNELS_LAST_SHARE = Spread(4, 2, 5)  # it has no such kernel, so ev
 @dataclass(frozen=True, kw_only=True)
 class ChannelsFirst(WorkMatch):
     nchw: InNchw
+    has_2d: bool
     has_3d: bool
 
 
@@ -24,16 +30,19 @@ class ChannelsLast(Cause[ChannelsFirst]):
     fail on it, and FSDP2 refuses such weights."""
 
     name, code = "channels-last", "channels-first"
-    lines = ("model.to(memory_format=torch.channels_last)",)
     after, excludes, opened_by = ("pad-dims",), ("compile",), ("bf16", "tf32")
 
     def detect(self, step: EditableStep) -> list[ChannelsFirst] | Absent:
         work = step.work
-        if (nchw := find_nchw(step)) is None:
+        rank = work.of_ops(lambda kind: len(kind.inputs.shape(0)) if kind.family == "convolution" else None)
+        if nchw := find_nchw(step):
+            which = nchw.transposes | nchw.depthwise | nchw.batch_norms
+        elif work.platform.is_cpu and (which := (rank >= IMAGE_RANK) & ~work.ops_where(_has_channels_last)).any():
+            nchw = InNchw(*[np.zeros(len(work), bool)] * 3)  # a CPU shows no transposes, so only a trial can tell
+        else:
             return Absent("no convolution of images runs on tensor cores from the NCHW format")
-        in_3d = work.ops_where(lambda kind: kind.family == "convolution" and len(kind.inputs.shape(0)) > IMAGE_RANK)
-        which = nchw.transposes | nchw.depthwise | nchw.batch_norms
-        return [ChannelsFirst(work=work, which=which, nchw=nchw, has_3d=bool(in_3d.any()))]
+        has_2d, has_3d = bool((rank == IMAGE_RANK).any()), bool((rank > IMAGE_RANK).any())
+        return [ChannelsFirst(work=work, which=which, nchw=nchw, has_2d=has_2d, has_3d=has_3d)]
 
     def why_unpriced(self, step: EditableStep) -> str | None:
         return None if step.work.platform.is_nvidia else "it is predicted only for NVIDIA GPUs"
@@ -52,6 +61,26 @@ class ChannelsLast(Cause[ChannelsFirst]):
         return Words(
             title="Give the convolutions channels-last tensors in place of NCHW",
             evidence=evidence,
-            lines=("model.to(memory_format=torch.channels_last_3d)",) if match.has_3d else self.lines,
+            lines=_conversions(match, "model"),
             where={} if match.has_3d else {"category": ("convolution", "norm")},
         )
+
+    def patch_plain(self, match: ChannelsFirst, sources: Sources) -> Patch:
+        if len(match.work.timeline.annotations.named("^FSDP::|^FullySharded")):
+            raise UnpatchableError("FSDP refuses weights in channels-last, so give the inputs that format by hand")
+        lines = _conversions(match, "{model}")
+        return Patch([change for line in lines for change in sources.after_models(line)])
+
+
+def _has_channels_last(kind: OpKind) -> bool:
+    """In its image or its weight, either of which decides."""
+    return any(kind.inputs.stride(position)[1:2] == (1,) for position in image_and_weight(kind))
+
+
+def _conversions(match: ChannelsFirst, model: str) -> tuple[str, ...]:
+    """`model.to(memory_format=...)` raises if the model has weights of four dimensions and of five."""
+    formats = {"conv2d": "channels_last"} if match.has_2d or not match.has_3d else {}
+    formats |= {"conv3d": "channels_last_3d"} if match.has_3d else {}
+    return tuple(
+        f"torch.nn.utils.convert_{kind}_weight_memory_format({model}, torch.{one})" for kind, one in formats.items()
+    )

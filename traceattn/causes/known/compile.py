@@ -6,7 +6,9 @@ import numpy as np
 
 from traceattn.attention.kernel_names import short_name
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.patches import Change, Patch, UnpatchableError
 from traceattn.causes.pricing.compiling import compile_model, fusable_work, new_masks, why_not_compilable
+from traceattn.causes.sources import Sources
 from traceattn.quantities import ms
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.study import Study
@@ -26,6 +28,8 @@ class Compile(Cause[WorkMatch]):
     name, code, cost = "compile", "not-compiled", "a minute or so of compiling at the start"
     lines = ("model.compile()",)
     after = ("channels-last",)
+    arguments = {"trainer": {"torch_compile": "True"}}
+    compiles = True
 
     def detect(self, step: EditableStep) -> list[WorkMatch] | Absent:
         if reason := why_not_compilable(step.work):
@@ -56,6 +60,9 @@ class Compile(Cause[WorkMatch]):
             where={"category": ("elementwise", "norm", "copies")},
         )
 
+    def patch_plain(self, match: WorkMatch, sources: Sources) -> Patch:
+        return Patch(compiling(sources, ""))
+
 
 def _leaders(work: StepWork, which: Mask) -> str:
     timeline = work.timeline
@@ -77,3 +84,25 @@ def _classes(work: StepWork, which: Mask) -> str:
     return ", and mostly in " + ", ".join(
         f"{modules.types[types[at]]} ({ms(total_ns / work.steps / 1e6)})" for at, _, total_ns in longest
     )
+
+
+def compiling(sources: Sources, arguments: str) -> list[Change]:
+    """Compiles each model that the script calls itself, with `arguments` such as `mode="max-autotune"`."""
+    changes: list[Change] = []
+    for model in sources.models():
+        statement, name = sources.assignment_of(model)
+        if not model.values.get("is_torchs_class"):
+            changes += sources.insert(statement, f"{name}.compile({arguments})")
+            continue
+        # torch ignores compile() here. The wrapper gets a name of its own, so that the model is still what is saved.
+        calls = [sources.node_of(call) for call in sources.own("forward") if call.name == model.name]
+        calls = [call for call in calls if call.file.code(call.node.func) == name and name.isidentifier()]
+        calls = [call for call in calls if statement.function in (call.statement.function, call.file.tree)]
+        if calls:
+            changes += sources.insert(
+                statement, f"compiled_{name} = torch.compile({', '.join(filter(None, (name, arguments)))})"
+            )
+            changes += [one for call in calls for one in sources.replace(call, f"compiled_{call.file.code(call.node)}")]
+    if not changes:
+        raise UnpatchableError("the model is of torch's own class, so call torch.compile(model) in its place by hand")
+    return changes

@@ -1,5 +1,6 @@
 """A mask whose strides send SDPA to the math backend."""
 
+import ast
 from dataclasses import dataclass
 
 from traceattn.attention.dispatch import MATH
@@ -7,7 +8,9 @@ from traceattn.attention.finder import CallKind
 from traceattn.attention.obstacles import EFFICIENT, FUSED_BACKENDS
 from traceattn.attention.shape import AttentionMask, Shape
 from traceattn.causes.cause import Absent, Cause, Words
+from traceattn.causes.patches import Change, Patch, UnpatchableError
 from traceattn.causes.pricing.attention import (
+    SDPA_PARAMETERS,
     AttentionMatch,
     backend_rows,
     calls_where,
@@ -16,6 +19,8 @@ from traceattn.causes.pricing.attention import (
     longest_kind,
     shape_now,
 )
+from traceattn.causes.source_files import CallNode
+from traceattn.causes.sources import Sources
 from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.study import Study
@@ -60,6 +65,28 @@ class ContiguousMask(Cause[StridedMask]):
             table="attention",
             where=backend_rows(match),
         )
+
+    def patch_plain(self, match: StridedMask, sources: Sources) -> Patch:
+        changes: list[Change] = []
+        for call in sources.own("sdpa"):
+            node = sources.node_of(call)
+            if call.values.get("strided") and (mask := node.argument("attn_mask", SDPA_PARAMETERS.index("attn_mask"))):
+                changes += sources.set_arguments(node, SDPA_PARAMETERS, attn_mask=_contiguous(node, mask))
+        if not changes:
+            raise UnpatchableError(f"a library passes the mask{match.place}, so add .contiguous() where it is made")
+        return Patch(changes)
+
+
+def _contiguous(call: CallNode, mask: ast.expr) -> str:
+    code, function = call.file.code(mask), call.statement.function
+    parameters = {node.arg for node in ast.walk(function) if isinstance(node, ast.arg)}
+    if code in parameters:  # another caller may pass none
+        return f"None if {code} is None else {code}.contiguous()"
+    return (
+        f"{code}.contiguous()"
+        if isinstance(mask, ast.Name | ast.Attribute | ast.Subscript | ast.Call)
+        else f"({code}).contiguous()"
+    )
 
 
 def _backend_then(step: EditableStep, kind: CallKind) -> str | None:

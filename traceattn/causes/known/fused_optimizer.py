@@ -6,7 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.frameworks import recorded_calls
+from traceattn.causes.patches import Patch, UnpatchableError
 from traceattn.causes.pricing.matmuls import needs_grad_scaler
+from traceattn.causes.sources import Sources
 from traceattn.quantities import ms
 from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
@@ -43,10 +46,12 @@ class UnfusedUpdate(WorkMatch):
 class FusedOptimizer(Cause[UnfusedUpdate]):
     """With `fused=True`, Adam, AdamW and SGD make one pass over the parameters, and a GradScaler no longer syncs. It
     is not advised for SGD with momentum under a GradScaler: if the first step overflows, fused SGD goes on with
-    momentum that it never wrote."""
+    momentum that it never wrote. Nor is it under Lightning's mixed precision with gradient clipping, which raises."""
 
     name, code = "fused-optimizer", "unfused-optimizer"
     after = ("compile",)
+    arguments = {"trainer": {"optim": '"adamw_torch_fused"'}}
+    rounds = "weights"
 
     def detect(self, step: EditableStep) -> list[UnfusedUpdate] | Absent:
         work, timeline = step.work, step.timeline
@@ -59,6 +64,11 @@ class FusedOptimizer(Cause[UnfusedUpdate]):
         gets_scaler = "bf16" in step.applied and needs_grad_scaler(work)
         if has_scaled_momentum(timeline) or (gets_scaler and _has_sgd_momentum(timeline)):
             return Absent(UNSAFE_UNDER_SCALER)
+        clipping = [
+            call.values for call in recorded_calls(timeline, "lightning") if call.values.get("gradient_clip_val")
+        ]
+        if any("bf16" in step.applied or "mixed" in str(values.get("precision")) for values in clipping):
+            return Absent("Lightning cannot clip the gradients of a fused optimizer under mixed precision")
         name = re.sub(r"^.*#|\.step$", "", updates.name(0))
         stays = which & work.under_op(rf"^aten::(_foreach_)?{'mul' if name == 'SGD' else 'addcdiv'}_$")
         if not stays.any():
@@ -75,14 +85,26 @@ class FusedOptimizer(Cause[UnfusedUpdate]):
 
     def describe(self, match: UnfusedUpdate, study: Study) -> Words:
         name = match.optimizer
+        own = [call for call in recorded_calls(study.timeline, "optimizer") if call.source and not call.library]
         evidence = f"{name} takes {match.time_text}, as it goes through all parameters once for each of its ops."
         if match.scaler_syncs.any():
             evidence += " With a fused optimizer, GradScaler also no longer syncs."
         return Words(
             title=f"Fuse {name}, which takes {ms(match.time_ms)}",
             evidence=evidence,
-            lines=(f"torch.optim.{name}(model.parameters(), ..., fused=True)",),
+            lines=(f"torch.optim.{name}(..., fused=True)" + "".join(f"  # {call.source}" for call in own[:1]),),
+            in_any_framework=bool(own) or name != "AdamW",
             where={"category": ("optimizer",)},
+        )
+
+    def patch(self, match: UnfusedUpdate, sources: Sources) -> Patch:
+        own = [call for call in sources.own("optimizer") if call.name in ("Adam", "AdamW", "SGD")]
+        if not own and match.optimizer == "AdamW":
+            return super().patch(match, sources)
+        if not own:
+            raise UnpatchableError(f"a library makes the {match.optimizer}, so have it pass fused=True")
+        return Patch(
+            [one for call in own for one in sources.set_arguments(sources.node_of(call), fused="True", foreach=None)]
         )
 
 

@@ -9,7 +9,9 @@ from traceattn.attention.finder import CallKind
 from traceattn.attention.obstacles import EFFICIENT, FLASH, FUSED_BACKENDS
 from traceattn.attention.shape import Shape
 from traceattn.causes.cause import Absent, Cause, Words
+from traceattn.causes.patches import Change, Patch, UnpatchableError
 from traceattn.causes.pricing.attention import (
+    SDPA_PARAMETERS,
     AttentionMatch,
     backend_rows,
     calls_where,
@@ -18,9 +20,12 @@ from traceattn.causes.pricing.attention import (
     shape_now,
     switch,
 )
+from traceattn.causes.sources import Sources
 from traceattn.quantities import ms
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.study import Study
+
+_HINTS = {"mask": "is_causal", "src_mask": "is_causal", "attn_mask": "is_causal", "tgt_mask": "tgt_is_causal"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +44,7 @@ class IsCausal(Cause[CausalMask]):
     lines = ("F.scaled_dot_product_attention(q, k, v, is_causal=True)  # and no attn_mask, if no batch has padding",)
     is_noted = True
     after = ("contiguous-mask",)
+    drops_masks = True
 
     def detect(self, step: EditableStep) -> list[CausalMask] | Absent:
         def may_be_causal(kind: CallKind) -> bool:
@@ -95,3 +101,18 @@ class IsCausal(Cause[CausalMask]):
         given = f"{match.kind.backend} is given a mask as a tensor{match.place}, so it computes every score"
         evidence = f"{given} ({ms(match.time_ms)}). {known}"
         return Words(title=title, evidence=evidence, lines=lines, table="attention", where=backend_rows(match))
+
+    def patch_plain(self, match: CausalMask, sources: Sources) -> Patch:
+        changes: list[Change] = []
+        for call in sources.noted("sdpa"):
+            if call.values.get("mask") != "causal" or not call.stack:
+                continue
+            node = sources.node_of(call)
+            if not call.library:
+                changes += sources.set_arguments(node, SDPA_PARAMETERS, attn_mask=None, is_causal="True")
+            elif call.library == "torch":  # Its layers take the mask with a hint, and then drop it themselves.
+                hints = [hint for mask, hint in _HINTS.items() if node.argument(mask)]
+                changes += sources.set_arguments(node, **dict.fromkeys(hints, "True"))
+        if not changes:
+            raise UnpatchableError(f"no line of the script passes only causal masks, so change the call{match.place}")
+        return Patch(changes)

@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 
 from traceattn.causes.cause import Absent, Cause, Match, Words
+from traceattn.causes.patches import Patch, UnpatchableError
+from traceattn.causes.sources import Sources
 from traceattn.quantities import counted, ms
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.plan import DISPATCH_PARTS, HostPart
@@ -21,8 +23,8 @@ class Graphs(Cause[Match]):
     That needs fixed shapes, static input buffers and a step without syncs, so it is a rewrite."""
 
     name, code = "graphs", "launch-overhead"
-    lines = ('model.compile(mode="reduce-overhead")',)
-    removes_waiting, may_be_the_profilers = True, True
+    lines = ("with torch.cuda.graph(graph): train_step(static_batch)  # then graph.replay() in each step",)
+    removes_waiting, may_be_the_profilers, needs_rewrite = True, True, True
 
     def detect(self, step: EditableStep) -> list[Match] | Absent:
         return [launch_bound(step.study, in_graphs=False)]
@@ -35,7 +37,11 @@ class Graphs(Cause[Match]):
         remedy = "Capture it with torch.cuda.graph, or use a larger batch. reduce-overhead captures only the model."
         if len(study.host.syncs):
             remedy += " A graph cannot hold a sync, so those must leave the step first."
-        return launch_words(study, f"Replay the whole step as a CUDA graph, not {_issued(study)}", remedy)
+        words = launch_words(study, f"Replay the whole step as a CUDA graph, not {_issued(study)}", remedy)
+        return replace(words, lines=self.lines)
+
+    def patch_plain(self, match: Match, sources: Sources) -> Patch:
+        raise UnpatchableError("the loop must be rewritten around static buffers, and reduce-overhead needs no rewrite")
 
 
 class BetweenGraphs(Cause[Match]):

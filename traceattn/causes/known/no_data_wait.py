@@ -1,13 +1,18 @@
 """A loader that does not keep up."""
 
 from traceattn.causes.cause import Absent, Cause, Match, Words
+from traceattn.causes.patches import Change, Patch, UnpatchableError
+from traceattn.causes.sources import Sources
 from traceattn.quantities import ms
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.plan import HostPart
 from traceattn.replay.study import Study
 from traceattn.replay.wait_sizes import wait_sizes
+from traceattn.trace.formats.recording import ScriptCall
 from traceattn.waits.parts import Wait
 from traceattn.waits.summary import idle_during_ns
+
+LEAST_WORKERS, MOST_WORKERS = 4, 8  # workers that wait for a disk need no core of their own
 
 
 class NoDataWait(Cause[Match]):
@@ -17,7 +22,8 @@ class NoDataWait(Cause[Match]):
 
     name, code = "no-data-wait", "data-wait"
     lines = ("DataLoader(..., num_workers=8, pin_memory=True)  # an iterable dataset must shard by worker",)
-    removes_waiting = True
+    arguments = {"trainer": {"dataloader_num_workers": str(LEAST_WORKERS)}}
+    removes_waiting, changes_loading, rounds = True, True, "nothing"
 
     def detect(self, step: EditableStep) -> list[Match] | Absent:
         sizes = wait_sizes(step.study)
@@ -36,10 +42,32 @@ class NoDataWait(Cause[Match]):
         return Words(
             title=title,
             evidence=f"The step waits {ms(wait_sizes(study).ms[Wait.DATA])} for data. {remedy}",
+            lines=self.lines,
             change="No wait",
             table="waits",
             where={"cause": ("wait_data",)},
         )
+
+    def patch(self, match: Match, sources: Sources) -> Patch:
+        read = {call.name for call in sources.noted("batch")}
+        loaders = [call for call in sources.noted("loader") if not read or call.values.get("dataset") in read]
+        changes: list[Change] = []
+        for loader in (one for one in loaders if one.stack and not one.library):
+            pinning = {"pin_memory": "True"} if sources.on_gpu and not loader.values.get("pin_memory") else {}
+            changes += sources.set_arguments(sources.node_of(loader), num_workers=_workers(loader, sources), **pinning)
+        if not changes and loaders and sources.framework == "trainer":
+            changes = sources.set_in_framework({"dataloader_num_workers": _workers(loaders[0], sources)})
+        if not changes:
+            raise UnpatchableError("the script makes no DataLoader itself, so load its batches ahead by hand")
+        return Patch(changes)
+
+
+def _workers(loader: ScriptCall, sources: Sources) -> str:
+    present = int(loader.values.get("num_workers") or 0)
+    if loader.values.get("iterable"):
+        return str(max(present, 1))  # each further worker might yield the same data again
+    cores = int(sources.settings.get("cores") or 1) // int(sources.settings.get("local_ranks") or 1)
+    return str(max(present, LEAST_WORKERS, min(cores, MOST_WORKERS)))
 
 
 def _more_workers(study: Study) -> tuple[str, str]:

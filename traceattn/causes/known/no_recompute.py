@@ -1,8 +1,14 @@
 """Activation checkpointing."""
 
+import ast
+
 import numpy as np
 
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.frameworks import recorded_calls
+from traceattn.causes.patches import Change, Patch, UnpatchableError
+from traceattn.causes.source_files import CallNode
+from traceattn.causes.sources import Sources
 from traceattn.quantities import counted, ms
 from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
@@ -13,6 +19,7 @@ from traceattn.trace.events import Mask
 
 # Without checkpointing neither pass runs a Python hook for each saved tensor. From two host-bound models.
 UNHOOKED_HOST_SHARE = Spread(0.72, 0.55, 1.0)
+_CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 LEAST_RECOMPUTED_OPS = 4  # in one node. Fewer are a custom backward that happens to run with gradients on
 
 
@@ -22,7 +29,8 @@ class NoRecompute(Cause[WorkMatch]):
     other, so set `use_cache=False`."""
 
     name, code, cost = "no-recompute", "recomputation", "memory"
-    lines = ("model.gradient_checkpointing_disable(); model.config.get_text_config().use_cache = False",)
+    arguments = {"trainer": {"gradient_checkpointing": "False"}}
+    rounds = "nothing"
 
     def detect(self, step: EditableStep) -> list[WorkMatch] | Absent:
         if not (which := _recomputed(step.work)).any():
@@ -43,9 +51,50 @@ class NoRecompute(Cause[WorkMatch]):
             evidence=f"Checkpointing runs the forward pass again inside backward{match.place}: {cost} per step. Turn "
             "it off, for all layers or some, if the activations fit in memory; in a model of your own, call the blocks "
             "directly. In transformers it also keeps use_cache off, without which packed documents get mixed.",
-            lines=self.lines,
+            lines=_lines(study),
             where={"phase": ("backward",)},
         )
+
+    def patch(self, match: WorkMatch, sources: Sources) -> Patch:
+        """It may be switched on in several places, and Trainer would switch it on again."""
+        changes: list[Change] = []
+        if sources.framework_values.get("gradient_checkpointing"):
+            changes += sources.set_in_framework(self.arguments["trainer"])
+        switches = [sources.node_of(call) for call in sources.own("checkpointing-switch")]
+        for call in (*switches, *sources.calls_named("set_grad_checkpointing")):  # the latter is timm's
+            changes += sources.delete(call)
+        for call in sources.calls_named("prepare_model_for_kbit_training"):  # PEFT's
+            changes += sources.set_arguments(call, use_gradient_checkpointing="False")
+        for own in sources.own("checkpoint"):
+            changes += sources.replace(call := sources.node_of(own), _called_directly(call))
+        if not changes:
+            raise UnpatchableError(f"a library switches it on{match.place}, so look for its option")
+        for model in sources.noted("model"):
+            if model.values.get("has_cache"):
+                statement, name = sources.assignment_of(model)
+                changes += sources.insert(statement, f"{name}.config.get_text_config().use_cache = False")
+        return Patch(changes)
+
+
+def _lines(study: Study) -> tuple[str, ...]:
+    """Only a call of `checkpoint` that the recorder saw in the user's code rules out a library's switch."""
+    timeline, no_cache = study.timeline, "model.config.get_text_config().use_cache = False"
+    if own := [call for call in recorded_calls(timeline, "checkpoint") if not call.library]:
+        return (f"block(x)  # in place of checkpoint(block, x), at {own[0].source}",)
+    if switches := [call for call in recorded_calls(timeline, "checkpointing-switch") if not call.library]:
+        return (f"{no_cache}  # in place of gradient_checkpointing_enable(), at {switches[0].source}",)
+    return (f"model.gradient_checkpointing_disable(); {no_cache}",)
+
+
+def _called_directly(call: CallNode) -> str:
+    """`checkpoint(block, x, use_reentrant=False)` becomes `block(x)`."""
+    if call.name != "checkpoint" or not call.node.args or isinstance(call.node.args[0], ast.Starred):
+        raise UnpatchableError(f"call the block directly at {call.statement.source}")
+    function, *positional = call.node.args
+    keywords = [keyword for keyword in call.node.keywords if keyword.arg not in _CHECKPOINT_OPTIONS]
+    callee = call.file.code(function)
+    callee = callee if isinstance(function, ast.Name | ast.Attribute | ast.Subscript | ast.Call) else f"({callee})"
+    return f"{callee}({', '.join(map(call.file.code, [*positional, *keywords]))})"
 
 
 def _recomputed(work: StepWork) -> Mask:

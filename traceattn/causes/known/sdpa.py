@@ -1,8 +1,14 @@
 """Attention that is written out as matmuls and a softmax."""
 
+import ast
+
+import numpy as np
+
 from traceattn.attention.finder import CallKind
 from traceattn.attention.shape import Shape
 from traceattn.causes.cause import Absent, Cause, Words
+from traceattn.causes.frameworks import recorded_calls
+from traceattn.causes.patches import Change, Patch, UnpatchableError
 from traceattn.causes.pricing.attention import (
     AttentionMatch,
     backend_rows,
@@ -12,8 +18,11 @@ from traceattn.causes.pricing.attention import (
     longest_kind,
     shape_now,
 )
+from traceattn.causes.source_files import CallNode
+from traceattn.causes.sources import Sources
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.study import Study
+from traceattn.trace.formats.recording import ScriptCall
 
 HAND_WRITTEN = "hand-written"
 
@@ -46,7 +55,67 @@ class Sdpa(Cause[AttentionMatch]):
             title=f"Replace hand-written attention with SDPA{match.place}",
             evidence=f"Attention is unfused (hand-written){match.place}: {match.time_text}. Call "
             "F.scaled_dot_product_attention (in nn.MultiheadAttention, pass need_weights=False).",
-            lines=self.lines,
+            lines=(_line(match, study),),
             table="attention",
             where=backend_rows(match),
         )
+
+    def patch_plain(self, match: AttentionMatch, sources: Sources) -> Patch:
+        changes: list[Change] = []
+        for call in sources.own("multihead-attention"):
+            if call.values.get("need_weights"):
+                changes += _without_weights(sources, sources.node_of(call))
+        for model in sources.noted("model"):
+            if model.values.get("attn_implementation") == "eager":
+                changes += _switch_transformers(sources, model)
+            elif model.values.get("timm_unfused"):
+                # Without `experimental`, timm's own switch leaves some of its models as they are.
+                line = "timm.layers.set_fused_attn(True, experimental=True)"
+                changes += sources.insert(sources.statement_of(model.stack[0]), line, before=True)
+        if not changes:
+            raise UnpatchableError(
+                f"call F.scaled_dot_product_attention in place of the matmuls and softmax{match.place}"
+            )
+        return Patch(changes)
+
+
+def _without_weights(sources: Sources, call: CallNode) -> list[Change]:
+    """Only where the weights are plainly not used: `mha(...)[0]`, or a second name that nothing reads."""
+    parent, is_unused = call.parent, False
+    if isinstance(parent, ast.Subscript):
+        is_unused = isinstance(parent.slice, ast.Constant) and parent.slice.value == 0
+    elif isinstance(parent, ast.Assign) and isinstance(pair := parent.targets[0], ast.Tuple):
+        names = (node for node in ast.walk(call.statement.function) if isinstance(node, ast.Name))
+        read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
+        is_unused = isinstance(weights := pair.elts[-1], ast.Name) and weights.id not in read
+    if not is_unused:
+        raise UnpatchableError(f"the weights may be used at {call.statement.source}; if not, pass need_weights=False")
+    return sources.set_arguments(
+        call, ("query", "key", "value", "key_padding_mask", "need_weights"), need_weights="False"
+    )
+
+
+def _switch_transformers(sources: Sources, model: ScriptCall) -> list[Change]:
+    if not model.values.get("supports_sdpa"):
+        raise UnpatchableError(f"{model.name} has no SDPA in this version of transformers")
+    if given := [call for file in sources.files() for call in file.calls() if call.argument("attn_implementation")]:
+        return [change for call in given for change in sources.set_arguments(call, attn_implementation='"sdpa"')]
+    statement, name = sources.assignment_of(model)
+    return sources.insert(statement, f'{name}.set_attn_implementation("sdpa")')
+
+
+def _line(match: AttentionMatch, study: Study) -> str:
+    """In the terms of whoever wrote the attention."""
+    timeline, modules = study.timeline, study.modules
+    types = {
+        modules.types[at] for at in np.unique(modules.work.type[match.work.window][match.which]).tolist() if at >= 0
+    }
+    if "MultiheadAttention" in types or len(timeline.frames.named("multi_head_attention_forward")):
+        return "self.attention(q, k, v, need_weights=False)  # nn.MultiheadAttention"
+    library = match.location.library_source or ""
+    lacks_sdpa = any(call.values.get("supports_sdpa") is False for call in recorded_calls(timeline, "model"))
+    if library.startswith("transformers/") and not lacks_sdpa:
+        return 'from_pretrained(..., attn_implementation="sdpa")  # if this model has it'
+    if library.startswith("timm/"):
+        return "timm.layers.set_fused_attn(True, experimental=True)  # before the model is made"
+    return Sdpa.lines[0] if not match.location.source else "F.scaled_dot_product_attention(q, k, v, ...)"

@@ -1,6 +1,7 @@
 """fp32 matmuls that do not use the tensor cores."""
 
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.patches import Change, Patch, ReplaceStatement
 from traceattn.causes.pricing.matmuls import (
     AMPERE,
     BLIND_MATMUL_SHARE,
@@ -9,6 +10,7 @@ from traceattn.causes.pricing.matmuls import (
     share_of_work_text,
     without_tensor_cores,
 )
+from traceattn.causes.sources import Sources
 from traceattn.quantities import ms
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.study import Study
@@ -21,6 +23,7 @@ class Tf32(Cause[WorkMatch]):
     name, code, cost = "tf32", "tf32-off", "a little precision"
     lines = ('torch.set_float32_matmul_precision("high")',)
     after, excludes = ("bf16", "flash"), ("bf16",)
+    arguments = {"trainer": {"tf32": "True"}}
 
     def detect(self, step: EditableStep) -> list[WorkMatch] | Absent:
         capability = step.timeline.device.compute_capability
@@ -41,3 +44,11 @@ class Tf32(Cause[WorkMatch]):
             lines=self.lines,
             where={"category": ("matmul",)},
         )
+
+    def patch_plain(self, match: WorkMatch, sources: Sources) -> Patch:
+        changes: list[Change] = []
+        for call in sources.own("matmul-precision"):
+            changes += sources.set_arguments(sources.node_of(call), ["precision"], precision='"high"')
+        for statement in sources.assignments_to("matmul.allow_tf32"):
+            changes.append(ReplaceStatement(statement.file.path, statement.start, f"{statement.target} = True"))
+        return Patch(changes or sources.at_start(self.lines[0]))

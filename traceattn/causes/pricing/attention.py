@@ -19,6 +19,7 @@ from traceattn.replay.work import StepWork
 from traceattn.timeline.intervals import pick
 from traceattn.trace.events import Floats, Mask
 
+SDPA_PARAMETERS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 CUDNN_FIRST_FROM_TORCH = (2, 9)  # on Hopper and Blackwell
 OTHER_BACKEND_SPREAD = Spread(1, 0.8, 1.2)  # of a fused call's time, scaled from that of another fused call
 NEW_ATTENTION_SPREAD = Spread(1.15, 0.8, 2.5)  # of its time worked out from the shape alone; the worst keeps a mask

@@ -35,18 +35,19 @@ ALREADY_ON_SHARE = 0.2  # of the model's memory-bound time; less is a compiled l
 LEAST_CONVOLUTION_SHARE = 1 / 300  # of the ops. With fewer, Inductor leaves the layout alone
 
 _COMPILED_KERNEL = r"^triton_(poi|per|red|spl|tem|\d|$)"
-_COMPILED_REGION = r"^Torch-Compiled Region|^Compiled(Function|FxGraph)"
+COMPILED_REGION = r"^Torch-Compiled Region|^Compiled(Function|FxGraph)"
 
 
 def why_not_compilable(work: StepWork) -> str | None:
     if work.timeline.host_steps.source == "serving":
         return "an inference engine compiles its own model"
     model_ms = work.ms(work.in_model)
-    in_regions = share_of(work.ms(work.under_op(_COMPILED_REGION) & (work.category != Category.ATTENTION)), model_ms)
+    in_regions = share_of(work.ms(work.under_op(COMPILED_REGION) & (work.category != Category.ATTENTION)), model_ms)
     in_kernels = share_of(work.ms(work.kernels_named(_COMPILED_KERNEL) & work.is_streaming), work.ms(work.is_streaming))
     if max(in_regions, in_kernels) > ALREADY_ON_SHARE:
         return "the model is compiled already"
-    if share_of(work.ms(work.in_model & (work.call < 0)), model_ms) > 1 - ALREADY_ON_SHARE and len(work.timeline.ops):
+    without_op = share_of(work.ms(work.in_model & (work.call < 0)), model_ms)
+    if without_op > 1 - ALREADY_ON_SHARE and len(work.timeline.ops) and not work.platform.is_cpu:
         return "the kernels come from a CUDA graph or a library, and not from torch's ops"
     return None if work.is_streaming.any() else "there are no memory-bound ops to fuse"
 

@@ -15,6 +15,7 @@ from traceattn.recorder.attribution.lines import LineTracer
 from traceattn.recorder.attribution.module_calls import ModuleCalls
 from traceattn.recorder.attribution.ops import called_ops, roots_of
 from traceattn.recorder.attribution.origins import LearnedStep, sites_of_spots
+from traceattn.recorder.attribution.step_calls import StepCalls
 from traceattn.recorder.attribution.tolerance import optional, without_torch_warnings
 from traceattn.recorder.device import gpus_in_use
 from traceattn.recorder.profiling import quiet_profile
@@ -31,7 +32,7 @@ class ExtraStep:
 
     @contextmanager
     def learning(self) -> Iterator[None]:
-        tracer = LineTracer(ModuleCalls(), {"step": self._optimizers.on_step})
+        tracer = LineTracer(ModuleCalls(), {"step": self._optimizers.on_step, **StepCalls().watchers})
         with ExitStack() as stack:
             stack.enter_context(noting_replays(self._replayed))
             with optional("modules and lines"):

@@ -12,6 +12,10 @@ STATUS_FOLDER_VARIABLE = "TRACEATTN_STATUS_FOLDER"
 
 
 def enter() -> None:
+    if os.environ.get("TRACEATTN_PATCHED"):
+        from traceattn.recorder.script.patched import use_patched_files
+
+        use_patched_files()
     if os.environ.get(LAYOUT_VARIABLE):
         from traceattn.recorder.scratch.entering import hold_back_this_process
 

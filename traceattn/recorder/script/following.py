@@ -17,6 +17,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from traceattn.recorder.attribution.graphs import watching_captures
+from traceattn.recorder.attribution.script_calls import noting_calls
 from traceattn.recorder.extra_work import signs_wrapped
 from traceattn.recorder.options import Phase
 from traceattn.recorder.patching import wrapped
@@ -56,6 +57,7 @@ class Follower:
             self._observer = pkgutil.resolve_name(self._plan.observer)(self._plan.observer_spec)
         self._hooks.enter_context(signs_wrapped())
         self._hooks.enter_context(watching_captures())
+        self._hooks.enter_context(noting_calls())
         self._hooks.enter_context(self._finder.listening())
         self._hooks.enter_context(wrapped(multiprocessing.process.BaseProcess, "join", self._ending_with_children))
         atexit.register(self._finish)

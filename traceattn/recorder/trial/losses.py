@@ -16,8 +16,9 @@ OUTPUT_SAMPLE = 256
 class Losses:
     """A loss is whatever `backward` is called on, before a GradScaler has scaled it."""
 
-    def __init__(self, before_backward: Callable[[], None]) -> None:
-        self._before_backward = before_backward
+    def __init__(self) -> None:
+        self.step = 0  # how many are over
+        self.steps: list[int] = []  # for each loss
         self._losses: list[torch.Tensor] = []
         self._output: torch.Tensor | None = None
         self._scaled: tuple[int, torch.Tensor] | None = None  # a scaled loss's id, with the loss as it was
@@ -44,7 +45,6 @@ class Losses:
     def _watched_backward(self, backward: Callable[..., None]) -> Callable[..., None]:
         @torch._disable_dynamo
         def notice(tensors: Any) -> None:
-            self._before_backward()
             self._keep(next(iter(tree_leaves(tensors)), None))
 
         @functools.wraps(backward)
@@ -75,6 +75,7 @@ class Losses:
             loss = self._scaled[1]
         self._scaled = None
         if _holds_floats(loss) and not is_capturing():
+            self.steps.append(self.step)
             # `output.backward(gradient)` has no single loss, so the output's size stands in.
             self._losses.append(loss.detach().clone() if loss.numel() == 1 else _sample(loss).abs().mean())
 

@@ -21,7 +21,6 @@ _HOOK = "_compiled_call_impl"
 class Models:
     def __init__(self, adopt: Callable[[Module, Call], Call]) -> None:
         """`adopt(model, call)` runs before a model's first call, and returns what to call from then on."""
-        self.found = 0
         self._adopt = adopt
         self._searching = False
         self._inside = False
@@ -55,7 +54,6 @@ class Models:
                 self._show_class_hook(False)
             try:
                 if adopted_call is None:
-                    self.found += 1
                     adopted_call = self._adopt(model, plain_call)
                 return adopted_call(*args, **kwargs)
             finally:
@@ -63,6 +61,8 @@ class Models:
                 if self._searching:
                     self._show_class_hook(True)
 
+        if own_call:
+            on_call.__dict__.update(vars(own_call))  # so that it still shows as compiled
         vars(model)[_HOOK] = on_call
         return on_call
 

@@ -1,37 +1,36 @@
 """What `try` runs inside each process of the script, from the moment that torch is imported.
 
-The observers of losses, batches and masks know nothing of the fixes. They see what the script does, however it came
-to do that.
+The observers of losses, batches and masks know nothing of the fixes. They see what the script does, patched or not.
 """
 
+import argparse
 import functools
+import sys
 import time
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import msgspec
 import torch
 
+from traceattn.recorder.attribution.call_log import LOG, is_users
 from traceattn.recorder.options import Phase
 from traceattn.recorder.trial.batches import Batches
 from traceattn.recorder.trial.contention import Contention
-from traceattn.recorder.trial.fixes import APPLICATIONS
 from traceattn.recorder.trial.heartbeat import Heartbeat
 from traceattn.recorder.trial.losses import Losses
 from traceattn.recorder.trial.mask_watch import MaskWatch
 from traceattn.recorder.trial.models import Call, Models
 from traceattn.recorder.trial.seeding import Seeding
-from traceattn.trace.formats.trial import WATCHED_STEPS, Applied, Observed, RunConfig
-
-_NO_MODEL = "no model was found: the script calls no module with weights outside compiled code"
+from traceattn.trace.formats.trial import WATCHED_STEPS, Observed, Option, RunConfig
 
 
 class Observer:
     def __init__(self, config_json: str) -> None:
         self._config = config = msgspec.json.decode(config_json, type=RunConfig)
-        self._fixes = {name: apply() for name, apply in APPLICATIONS.items() if name in config.fixes}
         self._seeding = Seeding()
-        self._losses = Losses(self._before_backward)
+        self._losses = Losses()
         self._batches = Batches()
         self._masks = MaskWatch() if config.read_masks else None
         self._steps = 0
@@ -41,6 +40,8 @@ class Observer:
         self._first_call_s: float | None = None
         self._watched_until_s: float | None = None
         self._trains = False
+        self._options: list[Option] = []
+        self._notice_options()
         self._notice_optimizers()
         self._start_watching()
 
@@ -50,6 +51,7 @@ class Observer:
         self._contention.on_step(phase)
         self._steps += 1
         self._batches.on_step()
+        self._losses.step += 1
         if self._masks:
             self._masks.on_step()
         if self._watching:
@@ -58,17 +60,9 @@ class Observer:
             # A short script's schedule can begin to time steps sooner.
             if self._watched_steps == WATCHED_STEPS or phase not in ("first", "skip"):
                 self._watch(False)
-        for fix in self._fixes.values():
-            fix.on_step()
 
     def result(self) -> str:
         began_s, ended_s = self._first_call_s, self._watched_until_s
-        applied = {
-            name: Applied(None, _NO_MODEL, needs_edit=True)
-            if fix.needs_model and not self._models.found
-            else Applied(fix.line, fix.obstacle, fix.needs_edit)
-            for name, fix in self._fixes.items()
-        }
         observed = Observed(
             losses=self._losses.losses(),
             outputs=self._losses.outputs(),
@@ -78,7 +72,10 @@ class Observer:
             steps=self._steps,
             first_steps=self._watched_steps,
             first_steps_s=None if began_s is None or ended_s is None else ended_s - began_s,
-            applied=applied,
+            loss_steps=tuple(self._losses.steps),
+            calls=LOG.calls(),
+            options=tuple(dict.fromkeys(self._options)),
+            files=_users_files(),
             queued_share=self._contention.share,
         )
         return msgspec.json.encode(observed).decode()
@@ -91,8 +88,6 @@ class Observer:
     def _watch(self, on: bool) -> None:
         self._watching = on
         self._models.search(on)
-        for fix in self._fixes.values():
-            fix.may_wait = on
 
     def _notice_optimizers(self) -> None:
         construct = torch.optim.Optimizer.__init__
@@ -102,21 +97,29 @@ class Observer:
             construct(*args, **kwargs)
             if not self._trains:
                 self._trains = True
-                for fix in self._fixes.values():
-                    fix.trains = True
                 if not self._losses.seen:  # Any steps so far were an evaluation before the training.
                     self._start_watching()
 
         torch.optim.Optimizer.__init__ = noticed
 
-    def _before_backward(self) -> None:
-        for fix in self._fixes.values():
-            fix.before_backward()
+    def _notice_options(self) -> None:
+        parse = argparse.ArgumentParser.parse_known_args
+
+        @functools.wraps(parse)
+        def noticed(parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+            for action in parser._actions:
+                takes_one_value = action.nargs in (None, "?")
+                sets = True if isinstance(action, argparse.BooleanOptionalAction) else action.const
+                if action.option_strings and (takes_one_value or (action.nargs == 0 and isinstance(sets, bool))):
+                    self._options.append(
+                        Option(action.dest, tuple(action.option_strings), None if takes_one_value else sets)
+                    )
+            return parse(parser, *args, **kwargs)
+
+        argparse.ArgumentParser.parse_known_args = noticed  # type: ignore[method-assign, assignment]
 
     def _adopt(self, model: torch.nn.Module, call: Call) -> Call:
-        self._first_call_s = self._first_call_s or time.monotonic()  # Setting up the compiler is part of its cost.
-        for fix in self._fixes.values():
-            call = fix.adopt(model, call)
+        self._first_call_s = self._first_call_s or time.monotonic()
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             if self._masks:
@@ -132,3 +135,10 @@ class Observer:
             return output
 
         return watched
+
+
+def _users_files() -> tuple[str, ...]:
+    modules = [sys.modules["__main__"], *list(sys.modules.values())]
+    paths = (vars(module).get("__file__") for module in modules if isinstance(module, ModuleType))
+    files = [path for path in paths if isinstance(path, str) and Path(path).is_absolute()]
+    return tuple(dict.fromkeys(filter(is_users, files)))

@@ -1,9 +1,10 @@
-"""Starts the script once, with some fixes applied, and says how that went."""
+"""Starts the script once, as it is or patched, and says how that went."""
 
+import json
 import os
 import re
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ import msgspec
 from traceattn.errors import TraceError
 from traceattn.files import atomic_write, scratch_folder
 from traceattn.recorder.options import Progress
+from traceattn.recorder.script.patched import PATCHED_VARIABLE
 from traceattn.recorder.script.plan import Plan
 from traceattn.recorder.script.runner import Outcome, run_recorded
 from traceattn.recorder.trial.heartbeat import HeartbeatWatch
@@ -99,8 +101,9 @@ def remove_earlier_runs(folder: Path, is_run_name: Callable[[str], bool]) -> Non
 def start_script(
     command: Sequence[str],
     plan: Plan,
-    fixes: Sequence[str] = (),
     *,
+    patched: Mapping[str, bytes],
+    variables: Mapping[str, str],
     timeout_s: float,
     hang_after_s: float | None = None,
     start_up_s: float = 0.0,
@@ -108,7 +111,7 @@ def start_script(
     read_masks: bool = False,
     progress: Progress | None = None,
 ) -> Start:
-    """Record into `plan.folder`.
+    """Record into `plan.folder`, with the `patched` texts in place of those files, and with further `variables`.
 
     The script has hung once it finishes no step for `hang_after_s`. Its first step may take `start_up_s` more.
     """
@@ -116,7 +119,7 @@ def start_script(
     with atomic_write(log):
         pass  # This makes the folder, or says why it cannot be made.
     hung = False
-    with scratch_folder() as heartbeats:
+    with scratch_folder() as heartbeats, scratch_folder() as copies:
         watch = HeartbeatWatch(heartbeats, start_up_s)
 
         def has_hung() -> bool:
@@ -124,7 +127,7 @@ def start_script(
             hung = hung or (hang_after_s is not None and watch.silence_s() > hang_after_s)
             return hung
 
-        config = RunConfig(fixes=tuple(fixes), redraw=redraw, read_masks=read_masks, heartbeat_folder=str(heartbeats))
+        config = RunConfig(redraw=redraw, read_masks=read_masks, heartbeat_folder=str(heartbeats))
         outcome = run_recorded(
             command,
             replace(plan, quiet=True, observer=_OBSERVER, observer_spec=msgspec.json.encode(config).decode()),
@@ -132,8 +135,12 @@ def start_script(
             give_up=has_hung,
             may_restart=not read_masks,  # The masks are wanted, and no trace.
             # The order of a set of strings can decide a script's vocabulary, or its classes.
-            environment={"PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0")},
-            own_folders=[heartbeats],
+            environment={
+                "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
+                **variables,
+                **_staged(patched, copies),
+            },
+            own_folders=[heartbeats, copies],
             log=log,
             progress=progress,
         )
@@ -146,3 +153,11 @@ def start_script(
         outcome.plan.script_steps != plan.script_steps or outcome.plan.optimizer_wait_s != plan.optimizer_wait_s
     )
     return Start(outcome, tuple(ranks) or (Observed(),), hang_after_s if hung else None, was_restarted, log)
+
+
+def _staged(patched: Mapping[str, bytes], folder: Path) -> dict[str, str]:
+    """Writes the copies, and returns the variable that leads the script's processes to them."""
+    copies = {path: folder / f"{number}.py" for number, path in enumerate(patched)}
+    for path, copy in copies.items():
+        copy.write_bytes(patched[path])
+    return {PATCHED_VARIABLE: json.dumps(copies, default=str)} if copies else {}

@@ -107,6 +107,35 @@ class Graph(msgspec.Struct, frozen=True):
     launch_ids: tuple[int, ...]  # the `correlation` of each replay
 
 
+Value = bool | int | float | str | None
+
+
+class Place(msgspec.Struct, frozen=True, array_like=True):
+    """A call in the user's own code."""
+
+    file: str
+    line: int
+    end: tuple[int, int] | None = None  # the line and the UTF-8 column after its closing bracket, from Python 3.11 on
+
+    @property
+    def text(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+class ScriptCall(msgspec.Struct, frozen=True, omit_defaults=True):
+    """Where the script builds, switches or calls something that bears on its speed."""
+
+    kind: str  # such as optimizer, loader, trainer or forward
+    name: str = ""  # of the class or the function
+    stack: tuple[Place, ...] = ()  # the innermost first. A trace has only that one, and its file has no folders
+    library: str | None = None  # the package that made the call, if the user's code did not make it itself
+    values: dict[str, Value] = {}
+
+    @property
+    def source(self) -> str | None:
+        return self.stack[0].text if self.stack else None
+
+
 class Recorded(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     # Consecutive unprofiled steps, with no wait added between them. Their mean is the true step time.
@@ -147,3 +176,6 @@ class Recorded(msgspec.Struct, frozen=True, omit_defaults=True):
     # What ended each step of an unedited script: optimizer, or module if it took no optimizer step.
     # None if the user marked the steps.
     steps_from: str | None = None
+    # The process's switches that bear on speed, such as `anomaly_detection` and `threads`.
+    settings: dict[str, Value] = {}
+    calls: tuple[ScriptCall, ...] = ()

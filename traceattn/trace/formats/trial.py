@@ -2,6 +2,8 @@
 
 import msgspec
 
+from traceattn.trace.formats.recording import ScriptCall
+
 # In these first steps the script's models are looked for, and compiling falls. They end before the recorder, on its
 # default schedule, times any.
 WATCHED_STEPS = 5
@@ -9,19 +11,18 @@ DEFAULT_MINUTES = 30.0  # for all runs together
 
 
 class RunConfig(msgspec.Struct, frozen=True, kw_only=True):
-    fixes: tuple[str, ...] = ()
     # Draw other random numbers inside the model after the first loss, which shows how far dropout alone moves the rest.
     redraw: bool = False
     read_masks: bool = False  # of every SDPA call, which spoils the run's times
     heartbeat_folder: str  # where each process shows that it still takes steps
 
 
-class Applied(msgspec.Struct, frozen=True):
-    """A fix's own account of itself. Whether it took effect is for the trace to say."""
+class Option(msgspec.Struct, frozen=True):
+    """An option of the script's command line, as argparse knows it."""
 
-    line: str | None = None  # the code for what it did, where that depends on the script
-    obstacle: str | None = None  # why it could do nothing
-    needs_edit: bool = False  # The obstacle is one that an edit of the script would get past.
+    attribute: str  # of the parsed arguments
+    flags: tuple[str, ...]
+    sets: bool | None = None  # what a flag without a value stores; None for one that takes a value
 
 
 class Fingerprint(msgspec.Struct, frozen=True, array_like=True):
@@ -53,6 +54,7 @@ class Observed(msgspec.Struct, frozen=True, kw_only=True):
     """None stands for a value that is not finite, which JSON cannot hold."""
 
     losses: tuple[float | None, ...] = ()  # one for each backward pass of the run
+    loss_steps: tuple[int, ...] = ()  # for each of those, how many steps were over
     outputs: tuple[float | None, ...] = ()  # a sample of the model's first output, for scripts that do not train
     model_draws: bool = False  # random numbers, as dropout does
     epochs: tuple[Epoch, ...] = ()  # in the order in which they began
@@ -61,5 +63,7 @@ class Observed(msgspec.Struct, frozen=True, kw_only=True):
     # From the model's first call to the end of the watched steps, which is where compiling falls.
     first_steps: int = 0
     first_steps_s: float | None = None
-    applied: dict[str, Applied] = {}
+    calls: tuple[ScriptCall, ...] = ()  # with whole paths and stacks
+    options: tuple[Option, ...] = ()
+    files: tuple[str, ...] = ()  # the user's own modules, the main script first
     queued_share: float | None = None  # of the timed steps, in which the script waited for a free core
