@@ -1,6 +1,8 @@
 """The page's tables and charts on a desktop, on a phone and on paper."""
 
 import base64
+import itertools
+import re
 import shutil
 import subprocess
 
@@ -59,7 +61,26 @@ class TestSearch:
     def test_it_says_when_nothing_matches(self, page):
         page.fill("#search", "no_such_kernel")
         assert page.inner_text("#found") == "Nothing matches “no_such_kernel”."
-        assert page.locator("#details section:visible").count() == 0
+        assert page.locator("#results > :visible").count() == 0
+
+    def test_it_reads_titles_and_headings(self, page):
+        for text, title in (("peak memory", "Memory"), ("host blocked", "Launches and waits"), ("budget", "Budget")):
+            page.fill("#search", text)
+            assert page.locator("h3:visible").first.inner_text() == title
+        assert page.locator("figcaption:visible").all_inner_texts() == ["Budget per step"]
+        assert [row[0] for row in self.found(page, "sync", "Launches and waits")][-1] == ".item()"
+
+    def test_a_heading_does_not_drown_the_rows_that_match(self, page):
+        assert len(self.found(page, "attention", "All kernels")) == 1
+
+    def test_print_says_that_the_page_is_filtered(self, page):
+        page.fill("#search", "kernel_rare")
+        assert not page.is_visible("#filtered")
+        page.emulate_media(media="print")
+        assert "filtered: it shows only what matches the search “kernel_rare”" in page.inner_text("main")
+        page.emulate_media(media="screen")
+        page.fill("#search", "")
+        assert page.get_attribute("#filtered", "hidden") is not None
 
     def test_a_long_table_unfolds(self, page):
         assert len(self.found(page, "", "All kernels")) == 12
@@ -145,6 +166,64 @@ class TestPhone:
         assert page.evaluate("document.documentElement.scrollWidth") <= 390
         assert max(box["right"] for box in boxes(page, "td")) <= 390
 
+    @pytest.mark.parametrize("across", [0.02, 0.5, 0.98])
+    def test_a_tapped_bars_details_are_on_the_screen(self, page, across):
+        page.eval_on_selector(".timeline .plot", "plot => plot.scrollIntoView()")
+        page.wait_for_selector("#tapped", state="hidden")
+        area, lane = boxes(page, ".timeline .nsewdrag")[0], boxes(page, ".timeline .ytick text")[1]
+        page.touchscreen.tap(area["x"] + across * area["width"], lane["y"] + lane["height"] / 2)
+        page.wait_for_selector("#tapped")
+        (box,) = boxes(page, "#tapped")
+        assert (box["left"], box["right"], box["bottom"]) == (0, 390, 800)
+        assert len(page.inner_text("#tapped").splitlines()) >= 2
+        assert page.locator(".timeline .hovertext:visible").count() == 0
+        page.evaluate("scrollBy(0, -50)")
+
+    def test_code_has_the_whole_width(self, page):
+        blocks = boxes(page, ".code pre")
+        assert len(blocks) >= 3
+        assert min(block["width"] for block in blocks) > 340
+
+    def test_each_block_of_code_and_the_try_command_can_be_copied(self, page):
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        assert page.locator(".copy").count() == page.locator("pre").count()
+        block = page.locator(".code", has_text="traceattn try")
+        block.get_by_text("Copy").click()
+        block.get_by_text("Copied").wait_for()
+        assert page.evaluate("navigator.clipboard.readText()") == block.locator("code").inner_text()
+
+    def test_the_search_scrolls_to_its_first_match_and_the_contents_lead_out_of_it(self, page):
+        def is_just_below_the_search(title):
+            heading = page.get_by_role("heading", name=title, exact=True).bounding_box()
+            return 0 <= heading["y"] - boxes(page, "#finder")[0]["bottom"] < 60
+
+        page.fill("#search", "peak memory")
+        assert is_just_below_the_search("Memory")
+        page.click("#contents summary")
+        page.get_by_role("link", name="Efficiency").click()
+        assert page.input_value("#search") == ""
+        assert is_just_below_the_search("Efficiency")
+        assert not page.is_visible("#contents nav")
+
+    def test_a_sorted_or_searched_tree_shows_paths(self, page):
+        tree = section(page, "Modules").locator("table").last
+
+        def names():
+            return tree.locator("tbody tr:visible td:first-child").all_inner_texts()
+
+        assert any(name.startswith("· · ") for name in names())
+        page.fill("#search", "linear")
+        assert names()
+        assert not any("·" in name for name in names())
+        page.fill("#search", "")
+        tree.get_by_text("backward").first.click()
+        assert not any("·" in name for name in names())
+        assert any(name.startswith("Block_*.") for name in names())
+
+    def test_a_label_is_never_cut_inside_an_entity(self, page):
+        cut = page.evaluate("[...Array(12).keys()].map(length => shortened('&#36;a&lt;'.repeat(9), length + 5))")
+        assert all(re.fullmatch("(&#36;|a|&lt;)+…(&#36;|a|&lt;)+", label) for label in cut)
+
     def test_a_swipe_on_a_chart_scrolls(self, page):
         page.eval_on_selector(".timeline .nsewdrag", "area => area.scrollIntoView({block: 'center'})")
         before = page.evaluate("scrollY")
@@ -171,6 +250,14 @@ class TestComparison:
 
     def test_it_draws_its_waterfall(self, page):
         assert "-5.00 ms" in page.text_content(".plot .waterfalllayer")
+
+    def test_on_a_phone_the_waterfalls_figures_can_be_read(self, opened, loaded):
+        comparison = traceattn.compare(loaded("vit_b8_math"), loaded("vit_b8_flash"))
+        with opened(comparison, width=390, is_phone=True) as phone:
+            figures = boxes(phone, ".waterfalllayer text")
+        assert len(figures) >= 5
+        assert all(box["height"] >= 12 and 0 <= box["left"] < box["right"] <= 390 for box in figures)
+        assert all(upper["bottom"] <= lower["top"] for upper, lower in itertools.pairwise(figures))
 
     def test_gains_and_losses_look_different(self, page):
         def look(part):

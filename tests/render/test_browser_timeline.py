@@ -130,5 +130,5 @@ def test_markup_in_names_stays_text(opened):
     name = "</script><img src=x onerror=alert(1)><a href='x'>`b`</a>"
     with opened(Paper().step(0, 100).sdpa(0, 10, 90, kernel=name).load()) as page:
         assert hover_over(page, widest(bars_in(page, "device")))[1].startswith("</script>")
-        assert page.locator("main img, main a").count() == 0
+        assert page.locator("main img, #results a, #contents a:not([href^='#part-'])").count() == 0
         assert name in page.locator("td").all_text_contents()

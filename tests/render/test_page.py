@@ -12,10 +12,10 @@ import plotly.io as pio
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from paper import Paper, simulate
+from paper import ALL_REDUCE, GEMM, Paper, simulate
 
 import traceattn
-from traceattn.render.document import code_spans
+from traceattn.render.document import code_spans, kernel_cell
 from traceattn.render.figures import timeline
 from traceattn.render.sections import catalogue
 
@@ -109,6 +109,54 @@ def test_a_report_read_back_from_json_still_makes_a_page(crowded, tmp_path):
     assert "Largest kernels" in traceattn.load(crowded.save(tmp_path / "report.json")).render("html")
 
 
+def test_the_page_says_what_is_absent_and_how_to_get_it(crowded, loaded):
+    page = crowded._repr_html_()
+    assert "The trace has no modules or lines. <code>traceattn record</code> stores them" in page
+    assert "peak memory is unknown. Use <code>traceattn record --memory</code>" in page
+    assert "The trace has no modules" not in loaded("eager_gpt")._repr_html_()
+
+
+def test_each_row_and_reason_about_attention_names_its_call():
+    paper = Paper().step(0, 200).sdpa(0, 10, 40, (2, 4, 128, 64)).sdpa(20, 50, 40, (2, 4, 128, 512))
+    blocks = {section.title: section.blocks[0] for section in paper.load()._document().sections}
+    for title in ("Host and device per attention call", "Efficiency"):
+        assert {row[1].text for row in blocks[title].cells()} == {"2, 4, 128, 64 bf16", "2, 4, 128, 512 bf16"}
+    too_large = [text for text in blocks["Why this kernel"].texts if "head dim 512" in text]
+    assert [text.partition(" (")[0] for text in too_large] == ["For sdpa-flash on 2, 4, 128, 512 bf16, not sdpa-cudnn"]
+
+
+@pytest.mark.parametrize("late_step", [0, 4])
+def test_a_jobs_timeline_is_of_the_step_in_which_its_straggler_shows(tmp_path, late_step):
+    for rank in range(2):
+        paper, at = Paper(distributedInfo={"rank": rank, "world_size": 2}), 0
+        for step in range(5):
+            longest_us = 5000 if step == late_step else 1000
+            own_us = longest_us if rank == 1 else 1000
+            paper.step(at, longest_us + 120).op("aten::mm", at, 8).launch(GEMM, at + 2, at + 10, own_us)
+            paper.launch(ALL_REDUCE, at + 9, at + 10 + own_us, longest_us - own_us + 100)
+            at += longest_us + 120
+        paper.save(tmp_path / f"rank{rank}.json")
+    report = traceattn.load(tmp_path)
+    assert timeline.step_to_show(report._summary) == late_step
+    assert "means over the ranks" in report._repr_html_()
+    assert timeline.step_to_show(traceattn.load(tmp_path / "rank1.json")._summary) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "short"),
+    [
+        (
+            "void cutlass::Kernel2<cutlass_80_gemm_tn_align4>(cutlass_80_gemm_tn_align4::Params)",
+            "cutlass_80_gemm_tn_align4",
+        ),
+        ("void cutlass::device_kernel<flash::enable_sm90_or_later<flash::Fwd<1, 2> > >(P)", "flash::Fwd"),
+        ("Memcpy HtoD (Pageable -> Device)", "Memcpy HtoD (Pageable -> Device)"),
+    ],
+)
+def test_a_short_name_has_no_stray_bracket(name, short):
+    assert kernel_cell(name).text == short
+
+
 def test_backticks_in_a_name_stay_as_they_are():
     assert code_spans("`anonymous namespace'::f<`x`> is slow. Run `traceattn bench`.") == [
         ("`anonymous namespace'::f<`x`> is slow. Run ", False),
@@ -118,7 +166,7 @@ def test_backticks_in_a_name_stay_as_they_are():
 
 
 def test_all_code_that_our_sentences_quote_is_recognised(root):
-    packages = ("explain", "job", "render", "results", "budget", "attention", "replay")
+    packages = ("causes", "job", "render", "report", "comparison", "attention", "replay")
     quoted = set()
     for path in (path for package in packages for path in (root / "traceattn" / package).rglob("*.py")):
         nodes = list(ast.walk(ast.parse(path.read_text())))

@@ -112,7 +112,10 @@ def short_name(name: str) -> str:
     """Without templates, parameters and tuning suffixes. Generic kernels keep the functor that tells them apart."""
     bare = without_parameters(name)
     short = qualified_name(bare) if is_mangled(bare) else re.sub(_WRAPPERS, "", bare)
-    short = re.sub(r"(?<=\w)<.*|_knob_.*", "", short, flags=re.S) or bare
+    # A wrapper around a plain name, as in `cutlass::Kernel2<cutlass_80_gemm>`, has left its closing bracket.
+    short = (
+        re.sub(r"(?<=\w)<.*|_knob_.*" + ("|>.*" if re.match(_WRAPPERS, bare) else ""), "", short, flags=re.S) or bare
+    )
     if short.startswith("at::native::"):
         functor = re.search(r"\b(\w+(Functor\w*|_kernel_cuda|KernelImpl|_kernel_impl|Ops?))\b", bare.partition("<")[2])
         short = short.removeprefix("at::native::") + (f"<{functor[1]}>" if functor and "kernel" in short else "")

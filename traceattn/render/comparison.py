@@ -67,7 +67,9 @@ def comparison_document(result: ComparisonSummary) -> Document:
             Section("Host and device per attention call", [_per_call(result)], 1),
             Section("Largest changes outside attention", [_ops(ops[:MAX_OPS])], 1),
             Section("Ranks", [_ranks(result)], 1),
-            Section("Collectives", [_collectives(result)], 1),
+            Section(
+                "Collectives, as means over the ranks" if result.ranks else "Collectives", [_collectives(result)], 1
+            ),
             Section("Notes", [findings_list(notes)], 1),
             Section("More changes", [_ops(ops[MAX_OPS:MORE_OPS])]),
         ),
@@ -179,9 +181,14 @@ def _attention(pairs: Sequence[CallPair]) -> Table:
 
 def _per_call(result: ComparisonSummary) -> Table:
     return Table(
-        ["phase", "device µs", "host µs, traced"],
+        ["phase", "shape", "device µs", "host µs, traced"],
         [
-            [pair.phase, _both(pair.base_device_us, pair.new_device_us), _both(pair.base_host_us, pair.new_host_us)]
+            [
+                pair.phase,
+                name_cell(pair.shape),
+                _both(pair.base_device_us, pair.new_device_us),
+                _both(pair.base_host_us, pair.new_host_us),
+            ]
             for pair in result.attention[:MAX_CALLS]
         ],
     )

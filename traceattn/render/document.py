@@ -17,7 +17,7 @@ _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\
 # What our own sentences put in backticks: commands, flags, attributes and fixes. The sentences also hold names from
 # the trace, whose backticks (MSVC writes `anonymous namespace') must stay as they are.
 _OWN_CODE = re.compile(
-    r"`((?:traceattn|pip install) [\w .&-]+|--[a-z][\w ,=-]*|(?:report|traceattn)\.\w+|compare|"
+    r"`((?:traceattn|pip install) [\w .&/=-]+|--[a-z][\w ,=-]*|(?:report|traceattn)\.\w+|compare|"
     + "|".join(SCENARIO_NAMES)
     + ")`"
 )
@@ -41,6 +41,7 @@ class Cell:
     bar: float | None = None  # drawn in place of the text, as a share of the column's width; negative for a saving
     code: str | None = None  # lines of code that stand below the text
     remark: str | None = None  # a sentence that stands below both
+    path: str | None = None  # of a row in a tree. It replaces the text where the rows above are not its parents
 
 
 @dataclass(frozen=True)
@@ -108,6 +109,12 @@ class Document:
     doubts: Sequence[str]  # shown above the verdict
     sections: Sequence[Section]
     last_line: str = ""  # what to do next, for the terminal's first screen
+
+    @property
+    def try_command(self) -> str | None:
+        """The one that the last line quotes. The page has no last line, and offers the command to copy."""
+        quoted = (piece for piece, is_code in code_spans(self.last_line) if is_code)
+        return next((code for code in quoted if code.startswith("traceattn try")), None)
 
 
 def number_cell(value: float | None, write: Callable[[float], str]) -> Cell:

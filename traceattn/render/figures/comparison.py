@@ -21,6 +21,7 @@ def waterfall_figure(way: Waterfall, basis: Basis) -> go.Figure:
         hoverinfo="x+text",
         textposition="outside",
         cliponaxis=False,
+        constraintext="none",
         text=[ms(way.step.base_ms), *map(signed_ms, changes_ms), ms(way.step.new_ms)],
         connector_line_color=GRID,
         increasing_marker_color=SLOWER,

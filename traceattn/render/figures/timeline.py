@@ -3,6 +3,7 @@
 import base64
 import gzip
 from collections.abc import Sequence
+from statistics import median
 from typing import Any
 
 import msgspec
@@ -12,6 +13,7 @@ from plotly.colors import hex_to_rgb
 from traceattn.quantities import duration, label
 from traceattn.render.figures.style import COLOURS, new_figure, plain_label
 from traceattn.report.plot_data import Description, Lane
+from traceattn.report.records import Summary
 from traceattn.trace.events import numbering
 
 MAX_BARS = 2500  # per lane, in a figure that is drawn once. More would make it slow to zoom.
@@ -21,6 +23,17 @@ MAX_LINE_CHARS = 60
 LANE_PIXELS, FRAME_PIXELS = 52, 150
 # plotly widens an opaque bar to a whole pixel, which would paint over every short gap.
 TO_SCALE_OPACITY = 0.98
+
+
+def step_to_show(summary: Summary) -> int:
+    """The middle one. In a job with a straggler, the one in which the others wait longest for the rank that is shown."""
+    waiting_ms = {rank.rank: rank.waiting_by_step_ms for rank in summary.ranks if rank.waiting_by_step_ms}
+    own_ms = waiting_ms.pop(summary.environment.rank, ()) if summary.environment.rank is not None else ()
+    has_straggler = any(finding.code == "straggler" for finding in summary.findings)
+    # Where the ranks recorded different steps, the waiting is of only some, which are not known by number.
+    if not (has_straggler and waiting_ms) or any(len(one) != summary.steps for one in (own_ms, *waiting_ms.values())):
+        return summary.steps // 2
+    return max(range(summary.steps), key=lambda step: median(one[step] for one in waiting_ms.values()) - own_ms[step])
 
 
 def timeline_figure(lanes: Sequence[Lane], step: int) -> go.Figure:

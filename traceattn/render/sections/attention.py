@@ -58,10 +58,11 @@ def attention_blocks(calls: Sequence[Call], total: int) -> list[Block]:
 
 def per_call_table(calls: Sequence[Call]) -> Table:
     return Table(
-        ["backend", "phase", "device", "host, traced", "host, estimated true", "launch delay"],
+        ["backend", "shape", "phase", "device", "host, traced", "host, estimated true", "launch delay"],
         [
             [
                 call.backend,
+                call.shape.describe(),
                 _phase(call),
                 *(
                     number_cell(value, microseconds)
@@ -84,6 +85,7 @@ def efficiency_blocks(summary: Summary, shown: Sequence[Call]) -> list[Block]:
     rows: list[list[Cell | str]] = [
         [
             call.backend,
+            call.shape.describe(),
             _phase(call),
             *(number_cell(value, figure) for value in (call.tflops, call.model_tflops, call.peak_tflops)),
         ]
@@ -95,16 +97,22 @@ def efficiency_blocks(summary: Summary, shown: Sequence[Call]) -> list[Block]:
         "halve, and takes 2x."
     )
     return [
-        Table(["backend", "phase", "TFLOP/s, FlashAttention", "TFLOP/s, model", "dense peak"], rows),
+        Table(["backend", "shape", "phase", "TFLOP/s, FlashAttention", "TFLOP/s, model", "dense peak"], rows),
         f"{conventions} {whole}".rstrip() if rows else whole if summary.mfu.tflops else "",
     ]
 
 
 def why_this_kernel(calls: Sequence[Call]) -> Items:
-    texts = [
-        f"Not {option.backend} ({'recorded' if option.recorded else 'inferred'}): {option.reason.rstrip('.')}."
-        + (f" To use it, {option.remedy}." if option.remedy else "")
-        for call in calls
-        for option in call.alternatives
-    ]
-    return Items(list(dict.fromkeys(texts)))
+    """A reason that does not hold for all the calls names those that it is about."""
+    calls_by_text: dict[str, list[str]] = {}
+    explained = {f"{call.backend} on {call.shape.describe()}": call for call in calls if call.alternatives}
+    for name, call in explained.items():
+        for option in call.alternatives:
+            text = f"{option.backend} ({'recorded' if option.recorded else 'inferred'}): {option.reason.rstrip('.')}."
+            calls_by_text.setdefault(text + (f" To use it, {option.remedy}." if option.remedy else ""), []).append(name)
+    return Items(
+        [
+            f"Not {text}" if len(names) == len(explained) else f"For {' and '.join(names)}, not {text}"
+            for text, names in calls_by_text.items()
+        ]
+    )

@@ -47,6 +47,8 @@ def collective_blocks(summary: Summary) -> list[Block]:
     shown, others = summary.collectives[:MAX_COLLECTIVES], summary.collectives[MAX_COLLECTIVES:]
     headers = ["collective", "ranks", "calls", "size", "transfer", "waiting", "bus GB/s", "late rank", "limit"]
     blocks: list[Block] = [Table(headers, [_collective_row(row) for row in shown])]
+    if shown and len(summary.ranks) > 1 and any(row.waiting_ms is not None for row in shown):
+        blocks.append("Calls and times are per step, and means over the ranks.")
     if others:
         blocks.append(f"And {counted(len(others), 'shorter row')}, in the JSON report.")
     if any(row.transfer_is_upper_bound for row in shown):

@@ -4,6 +4,7 @@ from traceattn.quantities import figure, ms, number, percent
 from traceattn.render.document import Block, Cell, Table, number_cell
 from traceattn.report.records import Memory, Summary
 from traceattn.timeline.module_tree import short_path
+from traceattn.trace.remedies import remedies_for
 
 MAX_TYPES = 12
 MAX_TREE_ROWS = 40
@@ -24,7 +25,7 @@ def layer_rows(summary: Summary) -> Table:
 
 def module_blocks(summary: Summary) -> list[Block]:
     if not summary.modules or summary.module_coverage is None:
-        return []
+        return [_why_no_modules(summary)]
     blocks: list[Block] = [
         f"{percent(summary.module_coverage)} of the forward and backward time lies in a known module. "
         "A module's time includes that of the modules that it calls, and its own time does not.",
@@ -34,6 +35,20 @@ def module_blocks(summary: Summary) -> list[Block]:
     if len(summary.modules) > MAX_TREE_ROWS:
         blocks.append("The tree shows the longest modules. The JSON report and `report.modules` have all of them.")
     return blocks
+
+
+def _why_no_modules(summary: Summary) -> str:
+    environment = summary.environment
+    has_lines = any(op.source for op in summary.ops)
+    absent = "modules" if has_lines else "modules or lines"
+    if "traceattn" not in environment.versions and "with_stack" not in environment.profiler_options:
+        return f"The trace has no {absent}. {remedies_for(environment.versions).modules}"
+    if has_lines:
+        return "No module is known: the step's work ran outside any nn.Module, or in compiled code that hides them."
+    return (
+        "No module or line is known. `traceattn record` learns them in one extra step, which needs a script that "
+        "runs long enough, and ops that it can follow."
+    )
 
 
 def _type_rows(summary: Summary) -> Table:
@@ -57,7 +72,8 @@ def _tree_rows(summary: Summary) -> Table:
         name = one.module.removeprefix(f"{paths_above[-1]}.")
         paths_above.append(one.module)
         if one in longest:
-            label = f"{'· ' * one.depth}{name}" + (f" ×{one.count}" if one.count > 1 else "")
+            count = f" ×{one.count}" if one.count > 1 else ""
+            label = Cell(f"{'· ' * one.depth}{name}{count}", path=one.module + count)
             times = [number_cell(time_ms, ms) for time_ms in (one.device_ms, one.backward_ms)]
             rows.append([label, "" if name.startswith(one.type) else one.type, *times, one.source or ""])
     return Table(["module", "class", "time", "backward", "line"], rows)
@@ -66,10 +82,11 @@ def _tree_rows(summary: Summary) -> Table:
 def memory_blocks(summary: Summary) -> list[Block]:
     memory = summary.memory
     if memory.peak_mb is None:
-        return []
+        remedy = remedies_for(summary.environment.versions).memory
+        return [f"The trace has no memory events, so the peak memory is unknown. {remedy}"]
     peak = f"Tensors take {megabytes(memory.peak_mb)} at the peak"
     if memory.peak_at_ms is None:
-        return [f"{peak}. To see what holds it, record with --memory."]
+        return [f"{peak}. To see what holds it, use `traceattn record --memory`."]
     within = "".join(f", in {part}" for part in (memory.peak_op, _location(memory)) if part)
     sentences = [f"{peak}, {ms(memory.peak_at_ms)} into the traced step ({memory.peak_phase}{within})."]
     if memory.peak_is_partial:

@@ -9,8 +9,21 @@ const LEGEND_ROW_PX = 20;
 const LEGEND_KEY_PX = 48;
 const TEXT_ON_WHITE = "#1c2128";
 const BUTTONS = ["zoom2d", "pan2d", "zoomIn2d", "zoomOut2d", "resetScale2d"];
+const FINGER_PX = 30;
+const AFTER_TAP_MS = 100;
+const FIGURE_ROOM_PX = 70; // beside a waterfall's longest bar
 
-const longestLinePx = (labels) => CHAR_PX * Math.max(0, ...labels.flatMap((label) => label.split("<br>")).map((line) => line.length));
+// A label is HTML, in which an entity such as `&lt;` is one character and must stay whole.
+const charactersOf = (label) => label.match(/&#?\w+;|./gsu) ?? [];
+
+function shortened(label, length) {
+  const all = charactersOf(label);
+  const kept = Math.floor((length - 1) / 2);
+  return all.length <= length ? label : [...all.slice(0, kept), "…", ...all.slice(-kept)].join("");
+}
+
+const longestLinePx = (labels) =>
+  CHAR_PX * Math.max(0, ...labels.flatMap((label) => label.split("<br>")).map((line) => charactersOf(line).length));
 
 // The labels of a chart with a row for each name, from the axis's first row to its last.
 function rowLabels({ data, layout }) {
@@ -26,8 +39,7 @@ function putLabelsAbove(layout, labels, width) {
   const chars = Math.floor(width / (CHAR_PX - 1));
   const above = layout.yaxis.autorange === "reversed" || layout.yaxis.range ? -0.25 : 0.25;
   const annotations = labels.map((label, row) => {
-    const line = label.replaceAll("<br>", " ");
-    const text = line.length <= chars ? line : `${line.slice(0, chars / 2)}…${line.slice(1 - chars / 2)}`;
+    const text = shortened(label.replaceAll("<br>", " "), chars);
     const place = { xref: "paper", x: 0, xanchor: "left", y: row + above, yanchor: "bottom", borderpad: 0 };
     return { ...place, text, showarrow: false, font: { size: 11 } };
   });
@@ -37,6 +49,26 @@ function putLabelsAbove(layout, labels, width) {
   Object.assign(layout.yaxis, { showticklabels: false, showgrid: false });
   layout.margin.t += 10;
 }
+
+// A narrow column has no room for its figure, so there each becomes a row.
+function turnWaterfall(waterfall, layout) {
+  Object.assign(waterfall, { x: waterfall.y, y: waterfall.x, orientation: "h", hoverinfo: "y+text" });
+  Object.assign(layout, { xaxis: layout.yaxis, yaxis: { ...layout.xaxis, autorange: "reversed" } });
+  layout.waterfallgap = 0.5;
+  layout.margin.r = FIGURE_ROOM_PX;
+}
+
+// plotly's own label can be wider than a phone. It is hidden there, and its lines are shown in a box of the page's.
+function showTapped(plot) {
+  const lines = [...plot.querySelectorAll(".hovertext text")].flatMap((text) => {
+    const own = text.querySelectorAll(".line");
+    return [...(own.length ? own : [text])].map((line) => line.textContent);
+  });
+  Object.assign(document.getElementById("tapped"), { textContent: lines.join("\n"), hidden: !lines.length });
+}
+
+const hideTapped = () => (document.getElementById("tapped").hidden = true);
+const chartWidth = () => document.getElementById("results").clientWidth;
 
 function stackPanels(layout) {
   layout.xaxis.domain = layout.xaxis2.domain = [0, 1];
@@ -71,17 +103,19 @@ class Chart {
     layout.font.color = textColour;
     layout.margin.t = 30;
     layout.modebar = { bgcolor: "rgba(0,0,0,0)", color: "#7d8590", activecolor: textColour };
-    const labels = rowLabels({ data: this.figure.data ?? [], layout });
+    const traces = structuredClone(this.figure.data ?? []);
+    if (traces[0]?.type === "waterfall" && width < NARROW_PX) turnWaterfall(traces[0], layout);
+    const labels = rowLabels({ data: traces, layout });
     const labelsAbove = needsLabelsAbove(labels, width);
     if (labelsAbove) putLabelsAbove(layout, labels, width);
     if (layout.xaxis2 && width < NARROW_PX) stackPanels(layout);
     const plotPx = width - (labelsAbove ? 0 : longestLinePx(labels));
-    const data = this.timeline?.traces(plotPx, labelsAbove ? 0.5 : 0.8) ?? structuredClone(this.figure.data);
+    const data = this.timeline?.traces(plotPx, labelsAbove ? 0.5 : 0.8) ?? traces;
     layout.height += LEGEND_ROW_PX * (legendRows(data, plotPx) - 1);
     return { data, layout };
   }
 
-  draw(width = this.holder.parentElement.clientWidth, textColour = getComputedStyle(document.body).color) {
+  draw(width = chartWidth(), textColour = getComputedStyle(document.body).color) {
     const { data, layout } = this.fitted(width, textColour);
     // A finger on a chart scrolls the page, unless a tool was picked from the toolbar.
     const isTouch = matchMedia("(pointer: coarse)").matches || width < NARROW_PX;
@@ -89,6 +123,8 @@ class Chart {
     const save = { name: "Save as PNG", icon: Plotly.Icons.camera, click: () => this.savePicture() };
     const isFirst = this.width === undefined;
     this.width = width;
+    this.wasHidden = this.holder.parentElement.hidden;
+    this.holder.classList.toggle("narrow", width < NARROW_PX);
     Plotly.react(this.holder, data, layout, {
       ...PRIVATE_CONFIG,
       displaylogo: false,
@@ -100,7 +136,15 @@ class Chart {
     if (isFirst) this.listen();
   }
 
+  // A chart that was drawn while a search hid it could not measure its labels.
+  isStale() {
+    return this.width !== chartWidth() || (this.wasHidden && !this.holder.parentElement.hidden);
+  }
+
   listen() {
+    const labels = new MutationObserver(() => this.width < NARROW_PX && showTapped(this.holder));
+    labels.observe(this.holder.querySelector(".hoverlayer"), { childList: true, subtree: true });
+    if (this.timeline) this.holder.addEventListener("pointerup", (event) => this.showNearestBar(event), { capture: true });
     this.holder.on("plotly_relayout", (change) => {
       this.dragmode = change.dragmode ?? this.dragmode;
       if (!this.timeline || !Object.keys(change).some((key) => key.startsWith("xaxis."))) return;
@@ -111,6 +155,24 @@ class Chart {
       const hiddenParts = [...this.holder.data.keys()].filter((part) => this.holder.data[part].visible === "legendonly");
       if (this.timeline) this.timeline.hidden = new Set(hiddenParts);
     });
+  }
+
+  // Most of a timeline's bars are far smaller than a fingertip, so a tap picks the nearest.
+  showNearestBar({ pointerType, clientX, clientY }) {
+    const area = this.holder.querySelector(".nsewdrag").getBoundingClientRect();
+    if (pointerType !== "touch" || clientX < area.left || clientY < area.top || clientY > area.bottom) return;
+    const distanceTo = (box) =>
+      Math.hypot(Math.max(box.left - clientX, clientX - box.right, 0), Math.max(box.top - clientY, clientY - box.bottom, 0));
+    const shown = [...this.holder.data.keys()].filter((at) => this.holder.data[at].visible === true);
+    let nearest = { distancePx: FINGER_PX };
+    this.holder.querySelectorAll(".barlayer .trace").forEach((trace, at) => {
+      trace.querySelectorAll(".point path").forEach((bar, pointNumber) => {
+        const distancePx = distanceTo(bar.getBoundingClientRect());
+        if (distancePx < nearest.distancePx) nearest = { distancePx, curveNumber: shown[at], pointNumber };
+      });
+    });
+    // After plotly's own answer to the tap, which would take this one away.
+    if ("pointNumber" in nearest) setTimeout(() => Plotly.Fx.hover(this.holder, [nearest]), AFTER_TAP_MS);
   }
 
   // Dark on white whatever the colour scheme, with its title, and zoomed as on the screen.
@@ -132,6 +194,7 @@ async function startCharts() {
   const charts = [...document.querySelectorAll("figure")].map((element) => new Chart(element));
   await Promise.all(charts.map((chart) => chart.load()));
   const drawAll = () => charts.forEach((chart) => chart.draw());
+  addEventListener("scroll", hideTapped);
   let isPrinting = false;
   addEventListener("beforeprint", () => {
     isPrinting = true;
@@ -148,7 +211,7 @@ async function startCharts() {
   }
   const main = document.querySelector("main");
   new ResizeObserver(() => {
-    if (!isPrinting && charts.some((chart) => chart.width !== chart.holder.parentElement.clientWidth)) requestAnimationFrame(drawAll);
+    if (!isPrinting && charts.some((chart) => chart.isStale())) requestAnimationFrame(drawAll);
   }).observe(main);
   main.classList.add("drawn");
 }

@@ -19,6 +19,6 @@ function startCopyButtons() {
   for (const block of document.querySelectorAll(".code")) {
     const button = Object.assign(document.createElement("button"), { type: "button", className: "copy", textContent: "Copy" });
     button.addEventListener("click", () => copy(block.querySelector("pre"), button));
-    block.append(button);
+    block.prepend(button);
   }
 }

@@ -151,9 +151,9 @@ class Timeline {
 
   nameWithin(bar, widthPx) {
     if (widthPx < NAME_FROM_PX) return "";
-    const name = this.lines[bar.longest.lines[0]];
+    const name = charactersOf(this.lines[bar.longest.lines[0]]);
     const chars = Math.floor(widthPx / CHAR_PX);
-    return name.length <= chars ? name : `${name.slice(0, chars - 1).replace(/&[^;]*$/, "")}…`;
+    return (name.length <= chars ? name : [...name.slice(0, chars - 1), "…"]).join("");
   }
 
   hover({ count, ms, longest, part }) {
