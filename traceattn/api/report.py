@@ -17,13 +17,14 @@ from traceattn.replay.job import Collective
 from traceattn.replay.prediction import Prediction
 from traceattn.replay.study import Study
 from traceattn.report.catalogue import Catalogue, catalogue_of
+from traceattn.report.outlook import Outlook, outlook_of
 from traceattn.report.records import LayerTime, Summary
 from traceattn.report.tables import ranks_table, struct_table
 
 if TYPE_CHECKING:
     import pandas as pd
 
-PLOTS = ("budget", "waiting", "timeline", "speedup", "calls", "efficiency", "roofline", "modules", "memory")
+PLOTS = ("budget", "waiting", "timeline", "speedup", "calls", "efficiency", "roofline", "modules", "memory", "sizes")
 _TABLES = ("steps", "attention", "calls", "kernels", "ops", "waits", "layers", "ranks", "collectives")
 
 
@@ -144,22 +145,23 @@ class Report(Result):
             frame = frame[frame[column].isin(values)]
         return frame
 
-    def what_if(self, *scenarios: str, **speedups: float) -> Prediction:
-        """Predict the step after all of these changes: `what_if(attention=2)`, `what_if("fused=4", "no-sync")`."""
-        text = ",".join([*scenarios, *(f"{part}={speedup}" for part, speedup in speedups.items())])
+    def what_if(self, *scenarios: str, **changes: float | str) -> Prediction:
+        """Predict the step after all of these changes: `what_if(attention=2)`, `what_if("bf16", batch="2x")`."""
+        text = ",".join([*scenarios, *(f"{name}={value}" for name, value in changes.items())])
         saved = next((one for one in self._summary.what_if if one.scenario == text), None)
         return saved or self._predicting.predict(parse_scenario(text))
 
     def plot(self, kind: str = "budget", *, step: int = 0) -> Any:
         """A plotly figure.
 
-        `kind` is `budget`, `waiting`, `speedup`, `calls`, `efficiency`, `roofline` or `modules`, or the `timeline` or
-        `memory` of one `step`.
+        `kind` is `budget`, `waiting`, `speedup`, `calls`, `efficiency`, `roofline`, `modules` or `sizes`, or the
+        `timeline` or `memory` of one `step`.
         """
         from traceattn.render.figures.attention import calls_figure, efficiency_figure
         from traceattn.render.figures.budget import budget_figure, naming_rank, speedup_figure, waiting_figure
         from traceattn.render.figures.modules import memory_figure, modules_figure
         from traceattn.render.figures.roofline import roofline_figure
+        from traceattn.render.figures.sizes import sizes_figure
         from traceattn.render.figures.timeline import timeline_figure
         from traceattn.report.plot_data import speedup_curve, step_lanes
         from traceattn.report.roofline_plot import roofline_plot
@@ -175,6 +177,7 @@ class Report(Result):
             "roofline": lambda: roofline_figure(roofline_plot(self._summary.ops, self._events.peak)),
             "modules": lambda: modules_figure(self._summary),
             "memory": lambda: memory_figure(memory_curve(self._events, step)),
+            "sizes": lambda: sizes_figure(self._outlook),
         }
         if kind not in makers:
             raise TraceError(f"the plot {kind!r} is not known. Use one of: {', '.join(PLOTS)}.")
@@ -200,11 +203,19 @@ class Report(Result):
             raise TraceError(f"{self._summary.source}: a saved report holds no trace to hand over. Load its trace.")
         return open_in_hta(self._files)
 
-    def _document(self, catalogue: Catalogue | None = None) -> Document:
-        return report_document(self._summary, self._summary.what_ifs_asked, catalogue)
+    @cached_property
+    def _outlook(self) -> Outlook:
+        return outlook_of(self._predicting)
+
+    def _document(self) -> Document:
+        return report_document(self._summary, self._summary.what_ifs_asked)
+
+    def _detailed_document(self, catalogue: Catalogue | None = None) -> Document:
+        outlook = self._outlook if self._advisor else None
+        return report_document(self._summary, self._summary.what_ifs_asked, catalogue, outlook)
 
     def _page_document(self) -> Document:
-        return self._document(catalogue_of(self._study) if self._study else None)
+        return self._detailed_document(catalogue_of(self._study) if self._study else None)
 
     def _figures(self) -> list[Any]:
         kinds = PLOTS if self._study else ("budget", "waiting", "calls", "efficiency", "modules")

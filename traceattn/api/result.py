@@ -65,9 +65,13 @@ class Result(ABC):
     @abstractmethod
     def _figures(self) -> list[Any]: ...
 
+    def _detailed_document(self) -> Document:
+        """With the sections that take time to work out, which the first screen should not pay for."""
+        return self._document()
+
     def _page_document(self) -> Document:
         """The page can hold long tables for its search, which the other formats should not pay for."""
-        return self._document()
+        return self._detailed_document()
 
     @property
     def verdict(self) -> str:
@@ -85,12 +89,12 @@ class Result(ABC):
         if format == "text":
             from traceattn.render.terminal import to_text
 
-            return to_text(self._document(), details=details)
+            return to_text(document_of(self, details=details), details=details)
         if format == "markdown":
             from traceattn.render.markdown import MARKDOWN_COMMENT, to_markdown
             from traceattn.sharing.appendix import appendix_of
 
-            return with_checksum(to_markdown(self._document(), appendix_of(self._studies)), MARKDOWN_COMMENT)
+            return with_checksum(to_markdown(self._detailed_document(), appendix_of(self._studies)), MARKDOWN_COMMENT)
         if format == "html":
             from traceattn.render.html import to_page
 
@@ -129,7 +133,7 @@ class Result(ABC):
     def _repr_html_(self) -> str:
         from traceattn.render.html import to_fragment
 
-        return to_fragment(self._document())
+        return to_fragment(self._detailed_document())
 
 
 # The rest of the package reaches into a result through these. They are functions, since every method is a promise.
@@ -139,8 +143,8 @@ def summary_of(result: Result) -> Any:
     return result._summary
 
 
-def document_of(result: Result) -> Document:
-    return result._document()
+def document_of(result: Result, *, details: bool = False) -> Document:
+    return result._detailed_document() if details else result._document()
 
 
 def inputs_of(result: Result) -> Sequence[str]:

@@ -11,7 +11,7 @@ from traceattn.causes.cause import Absent, Cause, Match, Words
 from traceattn.causes.finding import BEST_COMBINATION, Finding, predicted_gain
 from traceattn.causes.frameworks import call_text
 from traceattn.causes.registry import CAUSES, exclude_each_other, scenario_of
-from traceattn.quantities import lower_first, ms
+from traceattn.quantities import lower_first, ms, size
 from traceattn.replay.scenarios import Scenario
 
 WORTHWHILE_GAIN = 0.02  # chosen: about what two runs of one script differ by
@@ -46,7 +46,8 @@ def _find(advisor: Advisor, cause: Cause[Any], after: Sequence[str] = ()) -> Fou
     found = advisor.apply(scenario).found[cause.name] if after else advisor.detect(cause.name)
     matches = [] if isinstance(found, Absent) else [match for match in found if match.is_advised]
     # One replay settles most fixes, where a prediction with its range takes five.
-    if not matches or (is_priced_work and not cause.is_noted and advisor.rough_gain(scenario) < WORTHWHILE_GAIN):
+    must_gain = is_priced_work and not (cause.is_noted or cause.saves_only_memory)
+    if not matches or (must_gain and advisor.rough_gain(scenario) < WORTHWHILE_GAIN):
         return None
     words = cause.describe(matches[0], study)
     if not words.in_any_framework and (arguments := cause.arguments.get(advisor.framework)):
@@ -59,7 +60,14 @@ def _find(advisor: Advisor, cause: Cause[Any], after: Sequence[str] = ()) -> Fou
             title=f"With {' + '.join(after)}, {lower_first(words.title)}",
             change=" + ".join([*after, cause.name]),
         )
+    if cause.saves_only_memory:
+        note = Finding(code=cause.code, kind="note", text=words.evidence, title=words.title, table=words.table)
+        return Found(cause, msgspec.structs.replace(note, fix=cause.name, lines=words.lines, cost=cause.cost))
     finding = _finding(advisor, cause, scenario, matches[0], words)
+    if finding.kind == "advice" and (prediction := advisor.predict(scenario)).fits is False:
+        needed = size((prediction.peak_memory_mb or 0) * 1e6)
+        text = f"{finding.text} But the step would then need {needed}, which does not fit in this GPU's memory."
+        return Found(cause, msgspec.structs.replace(finding, kind="note", text=text))
     if finding.kind == "note" and not (
         matches[0].is_worth_a_note and (not is_priced_work or _is_noted(cause, finding))
     ):
@@ -163,6 +171,7 @@ def _best_combination(advisor: Advisor, advised: Sequence[str]) -> list[str]:
     for name in [*advised, *opened]:
         if not any(exclude_each_other(name, other) for other in chosen):
             gain = advisor.rough_gain(scenario_of([*chosen, name]))
-            if 1 + gain >= (1 + best_gain) * (1 + WORTHWHILE_GAIN):
+            gains_more = 1 + gain >= (1 + best_gain) * (1 + WORTHWHILE_GAIN)
+            if gains_more and not (chosen and advisor.overflows(scenario_of([*chosen, name]))):
                 chosen, best_gain = [*chosen, name], gain
     return chosen

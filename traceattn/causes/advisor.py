@@ -9,7 +9,10 @@ import numpy as np
 
 from traceattn.causes.cause import Absent
 from traceattn.causes.frameworks import Framework, framework_of
+from traceattn.causes.pricing.memory import PredictedMemory, predict_memory
+from traceattn.causes.pricing.sizes import resize_work
 from traceattn.causes.registry import CAUSES
+from traceattn.causes.sizing import UnsizableError, describe_size, per_unit_of_work, size_of
 from traceattn.quantities import share_of
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.edits import OWN_WORK, UNCHANGED, Edit, Edits
@@ -22,7 +25,7 @@ from traceattn.replay.prediction import (
     predict_gpu_work,
     predict_on_cpu,
 )
-from traceattn.replay.scenarios import Scenario
+from traceattn.replay.scenarios import Scenario, Size
 from traceattn.replay.study import Study
 from traceattn.replay.work import StepWork
 from traceattn.timeline import host_names
@@ -44,6 +47,10 @@ class Applied:
     @cached_property
     def edits(self) -> Edits:
         return self.step.edits()
+
+    @cached_property
+    def memory(self) -> PredictedMemory:
+        return predict_memory(self.step)
 
 
 class Advisor:
@@ -74,24 +81,29 @@ class Advisor:
         return self._detected[name]
 
     def apply(self, scenario: Scenario) -> Applied:
-        key = (frozenset(scenario.fixes), frozenset(scenario.speedups.items()))
+        """Only for a scenario that `why_unpredictable` has no objection to."""
+        key = (frozenset(scenario.fixes), frozenset(scenario.speedups.items()), size_of(scenario, self.study))
         if key not in self._applied:
             self._applied[key] = self._apply(scenario)
         return self._applied[key]
 
     def _apply(self, scenario: Scenario) -> Applied:
         step = EditableStep(self.work, Edit(parts={part: 1 / speedup for part, speedup in scenario.speedups.items()}))
+        step.size = size_of(scenario, self.study)
         applied = Applied(step, {}, {})
         for name, cause in CAUSES.items():
             if name not in scenario.fixes:
                 continue
-            found = applied.found[name] = cause.detect(step) if step.applied else self.detect(name)
+            is_edited = step.applied or step.size != Size()
+            found = applied.found[name] = cause.detect(step) if is_edited else self.detect(name)
             if why := cause.why_unpriced(step):
                 applied.unpriced[name] = why
             elif not isinstance(found, Absent):
                 for match in found:
                     cause.price(match, step)
                 step.applied.add(name)
+        if step.size != Size():
+            resize_work(step)
         return applied
 
     def predict(self, scenario: Scenario) -> Prediction:
@@ -109,6 +121,12 @@ class Advisor:
             return gain_of(self.study.predictor.rough_ratio(self.apply(scenario).edits.likeliest))
         return self.predict(scenario).gain or 0.0
 
+    def overflows(self, scenario: Scenario) -> bool:
+        """Whether the step would not fit in the GPU. Only a fix that costs memory can bring that about."""
+        return (
+            any(CAUSES[name].cost == "memory" for name in scenario.fixes) and self.apply(scenario).memory.fits is False
+        )
+
     def _predict(self, scenario: Scenario) -> Prediction:
         study, text = self.study, scenario.text
         if why := self.why_unpredictable(scenario):
@@ -125,7 +143,16 @@ class Advisor:
             for name, found in applied.found.items()
             if isinstance(found, Absent)
         ]
-        return msgspec.structs.replace(prediction, note="; ".join(filter(None, [*notes, prediction.note])) or None)
+        peak_bytes, fits = applied.memory
+        if scenario.amounts or scenario.gpu:
+            notes += describe_size(applied.step.size, study)
+            prediction = per_unit_of_work(prediction, scenario, study)
+        return msgspec.structs.replace(
+            prediction,
+            note="; ".join(filter(None, [*notes, prediction.note])) or None,
+            peak_memory_mb=None if peak_bytes is None else peak_bytes / 1e6,
+            fits=fits,
+        )
 
     def why_unpredictable(self, scenario: Scenario) -> str | None:
         study, timeline = self.study, self.study.timeline
@@ -140,6 +167,10 @@ class Advisor:
             return "attention could not be separated"
         if any(CAUSES[name].needs_all_ranks for name in scenario.fixes) and not (study.job and study.job.is_replayed):
             return "it needs the traces of several ranks whose collectives match"
+        try:
+            size_of(scenario, study)
+        except UnsizableError as error:
+            return str(error)
         return None
 
 

@@ -108,6 +108,7 @@ class Cause(ABC, Generic[M]):
     needs_all_ranks: ClassVar[bool] = False  # it can be predicted only by replaying a job's ranks together
     may_be_the_profilers: ClassVar[bool] = False  # without a true step, only its least gain counts
     is_noted: ClassVar[bool] = False  # it is worth a note even where it would gain little
+    saves_only_memory: ClassVar[bool] = False  # it is always a note, whose words say what it saves
 
     # Relations to other causes, by their names.
     after: ClassVar[tuple[str, ...]] = ()  # it acts on what those leave of the step

@@ -12,6 +12,7 @@ FindingKind = Literal["doubt", "advice", "note"]
 # A range of gains is wide if it spans this much, and this share of the likeliest gain.
 WIDE_RANGE_GAIN, WIDE_RANGE_SHARE = 0.03, 0.6
 LEAST_SHOWN_SHARE = 0.0005
+_GAIN_OF = {"gpu-work": " in GPU time", "sample": " per sample", "token": " per token"}
 BEST_COMBINATION = "best-combination"  # the code of the note that predicts several fixes together
 
 
@@ -33,7 +34,7 @@ class Finding(Struct, frozen=True, kw_only=True):
 
 def predicted_gain(prediction: Prediction) -> str:
     """The likeliest gain, or the range where one figure would claim too much."""
-    return _gain_or_range(prediction) + (" in GPU time" if prediction.gain_of == "gpu-work" else "")
+    return _gain_or_range(prediction) + _GAIN_OF.get(prediction.gain_of, "")
 
 
 def _gain_or_range(prediction: Prediction) -> str:

@@ -80,7 +80,10 @@ class Output(Struct, frozen=True):
 
             width = min(get_terminal_size().columns, MAX_WIDTH)
             text = to_text(
-                document_of(result), details=self.details, width=width, colour=not os.environ.get("NO_COLOR")
+                document_of(result, details=self.details),
+                details=self.details,
+                width=width,
+                colour=not os.environ.get("NO_COLOR"),
             )
             write_stdout(text.encode(sys.stdout.encoding, "replace").decode(sys.stdout.encoding))
         else:

@@ -16,8 +16,8 @@ from traceattn.cli.reading import analysis_options, reading
     "--what-if",
     multiple=True,
     metavar="SCENARIO",
-    help="Predict the step after a change: a fix such as bf16, compile or no-sync, or a speed-up such as "
-    "attention=2. Join several with commas.",
+    help="Predict the step after a change: a fix such as bf16, compile or no-sync; a speed-up such as "
+    "attention=2; a size such as batch=2x or length=8192; or a GPU, as in gpu=A100. Join several with commas.",
 )
 @click.option(
     "--require-backend",

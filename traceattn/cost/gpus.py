@@ -1,7 +1,10 @@
-"""Dense peaks by GPU: without 2:4 sparsity, with fp32 accumulation, per visible device."""
+"""GPUs: their dense peaks (without 2:4 sparsity, with fp32 accumulation, per visible device), and their memory."""
 
 import re
 from dataclasses import dataclass, replace
+
+from traceattn.errors import TraceError
+from traceattn.trace.header import Device
 
 # Vendor data sheets, as tabulated by these. torchtitan gives only the 16-bit figure, and Lightning no bandwidth and no
 # fp8, so those rows have the rest from secondary tables.
@@ -115,3 +118,86 @@ def peak_of(device_name: str, peak_tflops: float | None = None) -> Peak | None:
         return given
     fp32_tflops = known.fp32_tflops or peak_tflops
     return replace(given, fp32_tflops=fp32_tflops, memory_gb_per_s=known.memory_gb_per_s, cache_mb=known.cache_mb)
+
+
+# The share of the nominal GiB that CUDA reports. H100, H200 and A100 report 98.9 to 99.2%. Error correction takes a
+# sixteenth of GDDR memory.
+_USABLE, _USABLE_WITH_ECC = 0.985, 0.92
+
+
+def _device(name: str, capability: tuple[int, int] | None, gib: float, usable: float = _USABLE) -> Device:
+    return Device(name, capability, int(gib * usable * 2**30))
+
+
+# What `gpu=NAME` can name. Of the variants of one GPU, the usual one is first.
+DEVICES = (
+    _device("V100 SXM2 32GB", (7, 0), 32),
+    _device("V100 SXM2 16GB", (7, 0), 16),
+    _device("V100 PCIE 32GB", (7, 0), 32),
+    _device("V100 PCIE 16GB", (7, 0), 16),
+    _device("T4", (7, 5), 16, _USABLE_WITH_ECC),
+    _device("A10", (8, 6), 24, _USABLE_WITH_ECC),
+    _device("A10G", (8, 6), 24, _USABLE_WITH_ECC),
+    _device("A30", (8, 0), 24),
+    _device("A40", (8, 6), 48, _USABLE_WITH_ECC),
+    _device("RTX A6000", (8, 6), 48),
+    _device("A100 SXM4 80GB", (8, 0), 80),
+    _device("A100 80GB PCIe", (8, 0), 80),
+    _device("A100 SXM4 40GB", (8, 0), 40),
+    _device("A100 PCIE 40GB", (8, 0), 40),
+    _device("A800 SXM4 80GB", (8, 0), 80),
+    _device("A800 80GB PCIe", (8, 0), 80),
+    _device("L4", (8, 9), 24, _USABLE_WITH_ECC),
+    _device("L20", (8, 9), 48, _USABLE_WITH_ECC),
+    _device("L40", (8, 9), 48, _USABLE_WITH_ECC),
+    _device("L40S", (8, 9), 48, _USABLE_WITH_ECC),
+    _device("RTX 6000 Ada", (8, 9), 48),
+    _device("H100 SXM 80GB", (9, 0), 80),
+    _device("H100 PCIe", (9, 0), 80),
+    _device("H100 NVL", (9, 0), 94),
+    _device("H800", (9, 0), 80),
+    _device("H800 PCIe", (9, 0), 80),
+    _device("H20", (9, 0), 96),
+    _device("H20 3e", (9, 0), 141),
+    _device("H200", (9, 0), 141),
+    _device("H200 NVL", (9, 0), 141),
+    _device("GH200", (9, 0), 96),
+    _device("GH200 144G HBM3e", (9, 0), 144),
+    _device("B200", (10, 0), 180),
+    _device("B300", (10, 3), 270),
+    _device("GB200", (10, 0), 186),
+    _device("GB300", (10, 3), 279),
+    _device("GB10", (12, 1), 128, _USABLE_WITH_ECC),  # which it shares with its host
+    _device("RTX PRO 6000 Blackwell Workstation", (12, 0), 96),
+    _device("RTX PRO 6000 Blackwell Server", (12, 0), 96),
+    _device("RTX PRO 6000 Blackwell Max-Q", (12, 0), 96),
+    _device("RTX 3090", (8, 6), 24),
+    _device("RTX 4090", (8, 9), 24),
+    _device("RTX 5090", (12, 0), 32),
+    _device("MI210", None, 64),
+    _device("MI250X", None, 64),
+    _device("MI250", None, 64),
+    _device("MI300A", None, 128, _USABLE_WITH_ECC),  # likewise shared
+    _device("MI300X", None, 192),
+    _device("MI325X", None, 256),
+    _device("MI350X", None, 288),
+    _device("MI355X", None, 288),
+)
+_FILLERS = {"nvidia", "tesla", "geforce", "amd", "instinct", "hbm3", "generation", "edition", "rtx"}
+_MODEL = re.compile(r"^[a-z]+\d|^\d{4}$")
+
+
+def _words(name: str) -> list[str]:
+    words = re.findall(r"sxm|rtx|[a-z0-9]+", re.sub(r"sxm\d", "sxm", name.lower()))
+    return [word for word in words if word not in _FILLERS]
+
+
+def device_named(name: str) -> Device:
+    """By any of the words of its name that include the model: `A100`, `a100-40gb`, `NVIDIA H100 80GB HBM3`."""
+    words = set(_words(name))
+    for device in DEVICES:
+        own = _words(device.name)
+        if words <= set(own) and next(filter(_MODEL.search, own)) in words:
+            return device
+    choices = ", ".join(device.name.replace(" ", "-") for device in DEVICES)
+    raise TraceError(f"the GPU {name!r} is not known. Use one of these, or its first word: {choices}.")

@@ -12,9 +12,8 @@ import numpy as np
 
 from traceattn.attention.finder import Attention
 from traceattn.attention.shape import Shape
-from traceattn.timeline.intervals import pick
 from traceattn.timeline.model import Timeline
-from traceattn.trace.events import Indexes, Nanoseconds, Rows
+from traceattn.trace.events import Indexes, Mask, Nanoseconds, Rows
 from traceattn.trace.inputs import ELEMENT_BYTES, Inputs
 
 RECURRENT = r"^aten::(lstm|gru|rnn_tanh|rnn_relu|_cudnn_rnn|miopen_rnn)"
@@ -64,6 +63,23 @@ class Passes:
         return sum(one.nodes > 0 for one in self.each) / self.steps or None
 
     @cached_property
+    def accumulated(self) -> int | None:
+        """How many passes through the whole model each step has, if all have as many."""
+        counts = set(np.bincount([one.step for one in self.main], minlength=self.steps).tolist())
+        return counts.pop() if len(counts) == 1 else None
+
+    @property
+    def merges(self) -> list[int]:
+        """The factors by which a step's passes can merge evenly."""
+        count = self.accumulated or 1
+        return [factor for factor in range(2, count + 1) if count % factor == 0]
+
+    def go_when_merged(self, time_ns: Nanoseconds, merged: float) -> Mask:
+        """Whether each moment lies in one of the later passes of its step, whose samples the first ones take over."""
+        count, number = self.accumulated or 1, self.at(time_ns)
+        return (number >= 0) & (number % count >= round(count / merged))
+
+    @cached_property
     def samples(self) -> float | None:
         """In one pass."""
         return statistics.fmean(batch.samples for batch in self.batches) if self.batches else None
@@ -85,8 +101,12 @@ class Passes:
 
     def at(self, time_ns: Nanoseconds) -> Indexes:
         """The pass that runs at each moment, or -1."""
-        found = np.searchsorted(np.array([one.start_ns for one in self.each], np.int64), time_ns, "right") - 1
-        return np.where(time_ns <= pick(np.array([one.end_ns for one in self.each], np.int64), found), found, -1)
+        found = self.latest_at(time_ns)
+        return np.where(time_ns <= np.array([one.end_ns for one in self.each], np.int64)[found], found, -1)
+
+    def latest_at(self, time_ns: Nanoseconds) -> Indexes:
+        """The pass that began last, or else the first."""
+        return np.searchsorted(np.array([one.start_ns for one in self.each[1:]], np.int64), time_ns, "right")
 
 
 def find_passes(timeline: Timeline, attention: Attention) -> Passes:

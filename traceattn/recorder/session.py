@@ -154,7 +154,8 @@ class Session:
         self.extras.leave_out(run.first_step, works)
         if len(kept) <= self._steps_written:
             return
-        keys: dict[str, object] = {KEY: msgspec.to_builtins(self._extra_step.add_to(recorded(kept), run.profile))}
+        whole = self._extra_step.add_to(recorded(kept), run.profile, kept.start - run.first_step)
+        keys: dict[str, object] = {KEY: msgspec.to_builtins(whole)}
         if not run.had_group:
             # torch adds it only under a process group, and HTA needs a rank.
             keys["distributedInfo"] = {"rank": rank(), "world_size": world_size()}

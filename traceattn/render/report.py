@@ -20,7 +20,9 @@ from traceattn.render.sections.fixes import fixes_section, predictions_table
 from traceattn.render.sections.job import brief_ranks, collective_blocks, rank_rows
 from traceattn.render.sections.modules import layer_rows, memory_blocks, module_blocks
 from traceattn.render.sections.ops import kernel_rows, roofline_blocks
+from traceattn.render.sections.sizes import sizes_blocks
 from traceattn.report.catalogue import Catalogue
+from traceattn.report.outlook import Outlook
 from traceattn.report.records import Call, Summary
 
 MAX_CALLS = 8
@@ -29,7 +31,9 @@ FIRST_CALLS = 3
 _ON_FIRST_SCREEN = ("left-out-steps", "inference-steps", "linear-attention", "several-gpus")
 
 
-def report_document(summary: Summary, asked: int = 0, catalogue: Catalogue | None = None) -> Document:
+def report_document(
+    summary: Summary, asked: int = 0, catalogue: Catalogue | None = None, outlook: Outlook | None = None
+) -> Document:
     """The first `asked` predictions are the user's own."""
     notes = [one for one in summary.findings if one.kind == "note" and one.code != BEST_COMBINATION]
     longest = summary.attention.calls
@@ -47,6 +51,7 @@ def report_document(summary: Summary, asked: int = 0, catalogue: Catalogue | Non
             Section("Attention", attention_blocks(calls, len(longest)), 0, brief=_brief_attention(longest)),
             Section("What if", [predictions_table(summary.what_if[:asked])], 0),
             fixes_section("Fixes", summary.findings, summary.what_if, step_is_true=summary.step.is_true),
+            Section("Other sizes", sizes_blocks(outlook), 1),
             Section("Host and device per attention call", [per_call_table(calls)], 1),
             Section("Efficiency", efficiency_blocks(summary, calls), 1),
             Section("Why this kernel", [why_this_kernel(calls)], 1),

@@ -1,5 +1,7 @@
 """The step while fixes are applied to it, one after another."""
 
+import copy
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +9,9 @@ import numpy as np
 from traceattn.cost.kinds import HALF_DTYPES
 from traceattn.replay.constants import Spread
 from traceattn.replay.edits import UNCHANGED, Edit, Edits, Pieces
+from traceattn.replay.memory import EditableMemory
 from traceattn.replay.plan import FIXED_PARTS
+from traceattn.replay.scenarios import Size
 from traceattn.replay.work import StepWork
 from traceattn.timeline.intervals import Intervals
 from traceattn.trace.events import Floats, Mask
@@ -32,6 +36,15 @@ class EditableStep:
         self.made_fused = np.zeros(len(work), bool)  # was part of unfused attention
         self.is_padded = False
         self.is_channels_last = False
+        self.size = Size()  # it is priced last, on the ops that the fixes leave
+        # Changes to the lifetimes of `work`'s blocks of memory. They run only for a prediction that is shown.
+        self.memory_edits: list[Callable[[EditableMemory], None]] = []
+
+    def with_size(self, size: Size) -> "EditableStep":
+        """A view for asking about the memory at that size. It shares everything else, so it must not be edited."""
+        view = copy.copy(self)
+        view.size = size
+        return view
 
     @property
     def remains(self) -> Mask:

@@ -108,6 +108,11 @@ class Predictor:
         pace = self.paces.likeliest if self.step.is_true else USUAL_PACE
         return self._outcome(edit, pace, 0).ratio
 
+    def rough_ms(self, edit: Edit) -> tuple[float, float]:
+        """The step before and after, from the same single replay."""
+        before_ms, ratio = self._outcome(edit, self.paces.likeliest if self.step.is_true else USUAL_PACE, 0)
+        return before_ms, before_ms * ratio
+
     def _outcome(self, edit: Edit, pace: Pace, noise_ms: float) -> Outcome:
         before_ms = self.step.ms + noise_ms if self.step.is_true else self.step_ms_at(pace)
         unchanged_ms = self.unchanged_ms(pace)

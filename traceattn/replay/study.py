@@ -2,6 +2,7 @@
 
 from functools import cached_property, partial
 
+from traceattn.cost.growth import Growths
 from traceattn.cost.passes import Passes, find_passes
 from traceattn.replay.job import Job
 from traceattn.replay.pacing import omits_waits, prior_pace
@@ -9,6 +10,7 @@ from traceattn.replay.plan import Plan, make_plan
 from traceattn.replay.prediction import Predictor
 from traceattn.replay.settings import Settings
 from traceattn.replay.true_budget import budget_at_pace
+from traceattn.timeline.steps import OPTIMIZER_STEP
 from traceattn.trace.reader import Trace
 from traceattn.waits.lasting import Lasting, find_lasting
 from traceattn.waits.parts import Bound, Budget, agreed_bound, bound_of
@@ -42,6 +44,17 @@ class Study(TracedStep):
     @cached_property
     def passes(self) -> Passes:
         return find_passes(self.timeline, self.attention)
+
+    @cached_property
+    def updates_between_passes(self) -> bool:
+        timeline = self.timeline
+        updates = timeline.annotations.named(OPTIMIZER_STEP).row
+        return bool((self.passes.at(timeline.events.end_ns[updates]) >= 0).any())
+
+    @cached_property
+    def growths(self) -> Growths | None:
+        """None where the batch is unknown."""
+        return Growths(self.timeline, self.attention, self.passes) if self.passes.batches else None
 
     @cached_property
     def plan(self) -> Plan | None:

@@ -10,12 +10,14 @@ from traceattn.attention.obstacles import Platform
 from traceattn.cost.families import PRODUCTS
 from traceattn.cost.kinds import OpKind
 from traceattn.cost.times import STREAMING_SHARE_OF_BANDWIDTH
+from traceattn.replay.lifetimes import Lifetimes, read_lifetimes, traced_peak_bytes
+from traceattn.replay.modelled_memory import model_lifetimes
 from traceattn.replay.study import Study
 from traceattn.timeline.categories import OPTIMIZER, Category
 from traceattn.timeline.grouping import number_alike
 from traceattn.timeline.intervals import pick, total_by
 from traceattn.timeline.modules import Location
-from traceattn.trace.events import Floats, Indexes, Mask
+from traceattn.trace.events import Floats, Indexes, Ints, Mask
 
 _STREAMING = (Category.NORM, Category.ELEMENTWISE, Category.COPIES)
 _ARGUMENTS_THAT_SIZE_AN_OP = 4
@@ -117,6 +119,40 @@ class StepWork:
 
     def in_chain_with(self, which: Mask) -> Mask:
         return self.is_streaming & np.isin(self.chain, self.chain[which])
+
+    @cached_property
+    def growth(self) -> Ints:
+        """For each piece of work, the powers of batch and of length by which it grows. Needs the study's `growths`."""
+        assert self.study.growths is not None
+        return np.array(self.study.growths.of_work(self.work.place, self.work.launch_ns), int).reshape(-1, 2)
+
+    @cached_property
+    def lifetimes(self) -> Lifetimes | None:
+        """The blocks of memory of one step. None where the trace has no peak, or neither allocations nor shapes."""
+        study, peak_bytes = self.study, traced_peak_bytes(self.study)
+        if peak_bytes is None:
+            return None
+        if study.allocations is not None:
+            return read_lifetimes(study.allocations, peak_bytes)
+        return model_lifetimes(study, peak_bytes) if study.growths and not self.platform.is_cpu else None
+
+    @cached_property
+    def is_gradient(self) -> Mask:
+        """For each block of `lifetimes`: a weight's gradient, which outlives the backward pass that makes it."""
+        blocks, passes = self.lifetimes, self.study.passes
+        assert blocks is not None
+        end_ns = np.array([one.end_ns for one in passes.each])[passes.latest_at(blocks.time_ns)]
+        return self.timeline.autograd.is_backward(blocks.place) & (blocks.freed_ns > end_ns)
+
+    @cached_property
+    def block_growth(self) -> Ints:
+        """As `growth`, for each block of `lifetimes`."""
+        blocks, growths = self.lifetimes, self.study.growths
+        assert blocks is not None and growths is not None
+        powers = blocks.growth or growths.of_allocations(
+            blocks.place, blocks.time_ns, blocks.size_bytes.astype(np.int64)
+        )
+        return np.where(self.is_gradient[:, None], 0, np.array(powers, int).reshape(-1, 2))
 
     def attention_totals(self, amounts: Floats) -> Floats:
         """For each piece of work in an attention call, the sum over that call."""

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from traceattn.replay.lifetimes import recorded_peak_bytes
 from traceattn.replay.study import Study
 from traceattn.report.records import Memory, MemoryHolder
 from traceattn.timeline.categories import BACKWARD, FORWARD, OPTIMIZER, PHASES
@@ -19,7 +20,7 @@ def memory(study: Study) -> Memory:
     allocations, capacity_bytes = study.allocations, study.timeline.device.memory_bytes
     capacity_mb = capacity_bytes / BYTES_PER_MB if capacity_bytes else None
     if allocations is None:
-        recorded_bytes = _recorded_peak_bytes(study)
+        recorded_bytes = recorded_peak_bytes(study)
         return Memory(
             peak_mb=None if recorded_bytes is None else recorded_bytes / BYTES_PER_MB, capacity_mb=capacity_mb
         )
@@ -30,7 +31,7 @@ def memory(study: Study) -> Memory:
     size_mb = allocations.size_bytes[alive] / BYTES_PER_MB
     phase, in_attention = allocation_phases(study, allocations), attention_allocations(study, allocations)
     by_phase_mb = dict(zip(PHASES, total_by(phase[alive], size_mb, len(PHASES)).tolist(), strict=True))
-    is_partial = allocations.on_cpu and _recorded_peak_bytes(study) is None
+    is_partial = allocations.on_cpu and recorded_peak_bytes(study) is None
     if not is_partial:
         by_phase_mb[EARLIER] = max(peak_mb - float(size_mb.sum()), 0.0)
 
@@ -54,15 +55,9 @@ def memory(study: Study) -> Memory:
     )
 
 
-def _recorded_peak_bytes(study: Study) -> int | None:
-    recording = study.timeline.trace.header.recording
-    peak_bytes = recording.peak_memory_bytes if recording else None
-    return peak_bytes if peak_bytes is not None and 0 <= peak_bytes < 1 << 62 else None
-
-
 def unseen_by_the_profiler_bytes(study: Study, allocations: Allocations) -> int:
     """On the CPU the profiler leaves out older tensors, which the recorder's own peak includes."""
-    recorded_bytes = _recorded_peak_bytes(study)
+    recorded_bytes = recorded_peak_bytes(study)
     if not allocations.on_cpu or recorded_bytes is None:
         return 0
     return max(recorded_bytes - int(allocations.total_bytes[allocations.peak]), 0)

@@ -129,9 +129,11 @@ def memory_table(study: Study) -> Columns:
 def memory_curve(study: Study, step: int) -> Columns:
     """The rows of one step that a plot needs: of many, the highest of each few, so that no peak is lost.
 
-    Their times count from the start of that step.
+    Their times count from the start of that step. A recording has one step's by default, which stands for any.
     """
     table = {name: np.asarray(column) for name, column in memory_table(study).items()}
+    if len(table["step"]) and not len(study.timeline.events.allocations):
+        step = int(table["step"][0])
     rows = np.flatnonzero(table["step"] == step)
     if len(rows):
         table["time_ms"] = table["time_ms"] - since_start_ms(study, study.timeline.host_steps.start_ns[[step]])

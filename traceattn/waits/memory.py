@@ -1,4 +1,7 @@
-"""The tensors that a trace with `profile_memory=True` saw allocated and freed on one device, and their peak."""
+"""The tensors that were allocated and freed on one device, and their peak.
+
+A trace has them for each step with `profile_memory=True`, and a recording always has them for one.
+"""
 
 from functools import cached_property
 
@@ -6,11 +9,14 @@ import numpy as np
 from msgspec import Struct
 
 from traceattn.timeline.intervals import pick
+from traceattn.timeline.launches import lookup
 from traceattn.timeline.model import Timeline
 from traceattn.trace.events import Indexes, Ints, Mask, Nanoseconds
 
 CPU = 0  # torch's number for that type of device
 NEVER = np.iinfo(np.int64).max
+MOST_BYTES = 1 << 48  # more than any machine has, so the file is damaged
+LEAST_PLACED_SHARE = 0.5  # of a recording's allocations; with fewer, the profiled step was another kind of step
 _COMPILED_CODE = r"^Compiled|Torch-Compiled"
 
 
@@ -56,7 +62,7 @@ def read_allocations(timeline: Timeline) -> Allocations | None:
     on_cpu = timeline.mode == "cpu"
     events = events[(events["device_type"] == CPU) == on_cpu]
     if not len(events):
-        return None
+        return _from_recording(timeline)
     fullest = events[events["total_bytes"].argmax()]
     events = events[(events["device"] == fullest["device"]) & (events["device_type"] == fullest["device_type"])]
     events = events[np.argsort(events["time_ns"], kind="stable")]
@@ -65,15 +71,49 @@ def read_allocations(timeline: Timeline) -> Allocations | None:
         return None
     size_bytes, freed_at = events["size_bytes"], _pair_with_frees(events["address"], events["size_bytes"])
     total_bytes = events["total_bytes"]
-    if on_cpu:
-        # torch's own total still holds what an earlier profile saw allocated but not freed.
-        is_known = size_bytes > 0
-        is_known[freed_at[freed_at != NEVER]] = True
-        total_bytes = np.cumsum(np.where(is_known, size_bytes, 0))
+    if on_cpu:  # torch's own total still holds what an earlier profile saw allocated but not freed
+        total_bytes = _known_total_bytes(size_bytes, freed_at)
     place = _places(timeline, events["lane"], events["time_ns"])
     return Allocations(
         events["time_ns"], _owning_places(timeline, place), size_bytes, total_bytes, freed_at, step, on_cpu
     )
+
+
+def _from_recording(timeline: Timeline) -> Allocations | None:
+    recording, ops, events = timeline.trace.header.recording, timeline.ops, timeline.events
+    if recording is None or (stored := recording.allocations) is None or not len(ops):
+        return None
+    try:
+        size_bytes, address, op_id, edges = np.array(
+            [stored.sizes, stored.addresses, stored.op_ids, stored.edges], np.int64
+        )
+    except (ValueError, OverflowError):  # damaged
+        return None
+    op = np.where(op_id >= 0, lookup(events.external_id[ops.row], op_id), -1)
+    is_placed = op >= 0
+    if is_placed.sum() <= LEAST_PLACED_SHARE * len(op) or not 0 <= stored.before_bytes < MOST_BYTES:
+        return None
+    # An event whose op is unknown goes with the one before it.
+    like = np.maximum(np.maximum.accumulate(np.where(is_placed, np.arange(len(op)), -1)), is_placed.argmax())
+    op, edges = op[like], edges[like]
+    all_edges = np.sort(np.append(ops.start, ops.end))
+    edge = np.searchsorted(all_edges, ops.start[op], "right") - 1 + np.clip(edges, 0, len(all_edges))
+    place = all_edges[np.minimum(edge, len(all_edges) - 1)]
+    row = ops.row[op]
+    time_ns = np.maximum.accumulate(np.minimum(events.start_ns[row] + place - ops.start[op], events.end_ns.max()))
+    step = np.full(len(op), timeline.host_steps.step_of(events.start_ns[row[[len(row) // 2]]])[0])
+    freed_at, on_cpu = _pair_with_frees(address, size_bytes), timeline.mode == "cpu"
+    total_bytes = _known_total_bytes(size_bytes, freed_at) if on_cpu else stored.before_bytes + np.cumsum(size_bytes)
+    if step[0] < 0 or total_bytes.min() < 0 or np.abs(size_bytes).max() >= MOST_BYTES:
+        return None
+    return Allocations(time_ns, _owning_places(timeline, place), size_bytes, total_bytes, freed_at, step, on_cpu)
+
+
+def _known_total_bytes(size_bytes: Ints, freed_at: Indexes) -> Ints:
+    """Without the frees of what was allocated before the first event."""
+    is_known = size_bytes > 0
+    is_known[freed_at[freed_at != NEVER]] = True
+    return np.cumsum(np.where(is_known, size_bytes, 0))
 
 
 def _pair_with_frees(address: Ints, size_bytes: Ints) -> Indexes:

@@ -29,6 +29,7 @@ from traceattn.causes.pricing.matmuls import (
     needs_grad_scaler,
     share_of_work_text,
 )
+from traceattn.causes.pricing.memory import halve_activations
 from traceattn.causes.sources import Sources
 from traceattn.cost.kinds import OpKind
 from traceattn.quantities import ms
@@ -109,6 +110,7 @@ class Bf16(Cause[InFp32]):
         _halve_attention(step, match.attention)
         if not match.has_autocast:
             _add_autocast(step, match.products)
+            halve_activations(step, match.products)
         elif match.grouped.any():
             _halve_the_weights(step, match.grouped)
 

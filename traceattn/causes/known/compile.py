@@ -8,6 +8,7 @@ from traceattn.attention.kernel_names import short_name
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
 from traceattn.causes.patches import Change, Patch, UnpatchableError
 from traceattn.causes.pricing.compiling import compile_model, fusable_work, new_masks, why_not_compilable
+from traceattn.causes.pricing.memory import fuse_away_tensors
 from traceattn.causes.sources import Sources
 from traceattn.quantities import ms
 from traceattn.replay.editable import EditableStep
@@ -40,6 +41,7 @@ class Compile(Cause[WorkMatch]):
         return "it is predicted only for a GPU" if step.work.platform.is_cpu else None
 
     def price(self, match: WorkMatch, step: EditableStep) -> None:
+        fuse_away_tensors(step, match.which)
         compile_model(step)
 
     def describe(self, match: WorkMatch, study: Study) -> Words:

@@ -9,6 +9,7 @@ from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
 from traceattn.causes.frameworks import recorded_calls
 from traceattn.causes.patches import Patch, UnpatchableError
 from traceattn.causes.pricing.matmuls import needs_grad_scaler
+from traceattn.causes.pricing.memory import drop_optimizer_buffers
 from traceattn.causes.sources import Sources
 from traceattn.quantities import ms
 from traceattn.replay.constants import Spread
@@ -82,6 +83,7 @@ class FusedOptimizer(Cause[UnfusedUpdate]):
         step.remove(match.which & ~match.stays)
         step.scale_host(match.which, FUSED_OPTIMIZER_HOST_SHARE)
         step.drop_syncs(match.scaler_syncs)
+        drop_optimizer_buffers(step)
 
     def describe(self, match: UnfusedUpdate, study: Study) -> Words:
         name = match.optimizer

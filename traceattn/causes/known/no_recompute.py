@@ -1,6 +1,7 @@
 """Activation checkpointing."""
 
 import ast
+from functools import partial
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from traceattn.causes.sources import Sources
 from traceattn.quantities import counted, ms
 from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
+from traceattn.replay.memory import EditableMemory
 from traceattn.replay.study import Study
 from traceattn.replay.work import StepWork
 from traceattn.timeline.intervals import Intervals
@@ -41,6 +43,7 @@ class NoRecompute(Cause[WorkMatch]):
         step.remove(match.which)
         step.scale_host(match.which, 0)
         step.scale_host(step.work.in_model, UNHOOKED_HOST_SHARE)
+        step.memory_edits.append(partial(_keep_activations, step.work))
 
     def describe(self, match: WorkMatch, study: Study) -> Words:
         cost = ms(match.time_ms)
@@ -97,12 +100,34 @@ def _called_directly(call: CallNode) -> str:
     return f"{callee}({', '.join(map(call.file.code, [*positional, *keywords]))})"
 
 
+def _keep_activations(work: StepWork, memory: EditableMemory) -> None:
+    """What a recomputation leaves for its backward pass is now held from the forward pass on."""
+    blocks, stretches = memory.blocks, _stretches(work)
+    if blocks.is_modelled:
+        memory.is_known = False  # the shapes do not show what checkpointing saves
+        return
+    in_step = np.isfinite(blocks.born)
+    recomputed = np.flatnonzero(in_step & (stretches.overlap(blocks.place, blocks.place + 1) > 0))
+    stretch = np.searchsorted(stretches.start_ns, blocks.place[recomputed], "right") - 1
+    last_born = np.zeros(len(stretches.start_ns))
+    np.maximum.at(last_born, stretch, blocks.born[recomputed])
+    saved = recomputed[blocks.freed[recomputed] > last_born[stretch]]
+    # Each is taken to be born as its pass begins, which is right for the peak at the end of the forward pass.
+    in_pass = work.study.passes.latest_at(blocks.time_ns)
+    first_born = np.full(len(work.study.passes.each), np.inf)
+    np.minimum.at(first_born, in_pass[in_step], blocks.born[in_step])
+    memory.born[saved] = first_born[in_pass[saved]]
+
+
 def _recomputed(work: StepWork) -> Mask:
+    return _stretches(work).overlap(work.work.place, work.work.place + 1) > 0
+
+
+def _stretches(work: StepWork) -> Intervals:
     """From the first to the last op that a node runs again. Those between lack the mark if their inputs are frozen."""
     autograd = work.timeline.autograd
     ops = autograd.recomputed
     _, first, counts = np.unique(autograd.nodes.outermost().innermost(ops.start), return_index=True, return_counts=True)
     first, counts = first[counts >= LEAST_RECOMPUTED_OPS], counts[counts >= LEAST_RECOMPUTED_OPS]
-    stretches = Intervals.union(ops.start[first], ops.end[first + counts - 1])
     # With the reentrant kind, the block's backward pass runs inside the same node, after the last of them.
-    return stretches.overlap(work.work.place, work.work.place + 1) > 0
+    return Intervals.union(ops.start[first], ops.end[first + counts - 1])

@@ -9,9 +9,10 @@ import numpy as np
 
 from traceattn.attention.dispatch import alternatives, with_recorded_mask
 from traceattn.attention.finder import CallKind
-from traceattn.attention.obstacles import CUDNN, EFFICIENT, FLASH, obstacles_to
+from traceattn.attention.obstacles import CUDNN, EFFICIENT, FLASH, Platform, obstacles_to
 from traceattn.attention.shape import Shape
 from traceattn.causes.cause import Filter, WorkMatch
+from traceattn.causes.pricing.memory import drop_scores
 from traceattn.cost.times import attention_ns, backend_slowdown
 from traceattn.replay.constants import Spread
 from traceattn.replay.editable import CERTAIN, EditableStep
@@ -34,8 +35,11 @@ class AttentionMatch(WorkMatch):
 
 
 def default_backend(work: StepWork, shape: Shape) -> str:
+    return preferred_backend(work.platform, shape)
+
+
+def preferred_backend(platform: Platform, shape: Shape) -> str:
     """The fused backend that torch would most likely pick."""
-    platform = work.platform
     cudnn_first = platform.is_hopper_or_blackwell and not platform.torch_before(CUDNN_FIRST_FROM_TORCH)
     order = (CUDNN, FLASH) if cudnn_first else (FLASH,)
     return next((backend for backend in order if not obstacles_to(backend, shape, platform)), EFFICIENT)
@@ -70,6 +74,7 @@ def fuse(step: EditableStep, which: Mask, rewrite: Rewrite, spread: Spread = NEW
         follows = np.append(False, which[:-1]) & ~which
         step.device_ns[:, follows] *= plan.work.layout_copy_share[follows]
     step.made_fused |= which
+    drop_scores(step, which)
 
 
 def switch(step: EditableStep, which: Mask, rewrite: Rewrite) -> None:

@@ -136,6 +136,26 @@ class ScriptCall(msgspec.Struct, frozen=True, omit_defaults=True):
         return self.stack[0].text if self.stack else None
 
 
+class StoredAllocations(msgspec.Struct, frozen=True):
+    """The allocations and frees of one unprofiled step, in order, on the device that held most.
+
+    Each is placed in a profiled step: after the start of an op, and so many further starts and ends on that thread.
+    """
+
+    before_bytes: int  # allocated when the step began; 0 on the CPU, where torch keeps no total
+    sizes: tuple[int, ...]  # in bytes; negative for a free
+    addresses: tuple[int, ...]  # numbered in the order of their first use
+    op_ids: tuple[int, ...]  # `External id`, or -1 for unknown
+    edges: tuple[int, ...]
+
+
+class PaddedBatch(msgspec.Struct, frozen=True):
+    """How much of a batch of sequences is real. The tokens themselves are never stored."""
+
+    length: int  # with the padding
+    real_lengths: tuple[int, ...]  # of each sequence
+
+
 class Recorded(msgspec.Struct, frozen=True, omit_defaults=True):
     version: int
     # Consecutive unprofiled steps, with no wait added between them. Their mean is the true step time.
@@ -165,6 +185,9 @@ class Recorded(msgspec.Struct, frozen=True, omit_defaults=True):
     graphs: tuple[Graph, ...] = ()
     # The most that tensors held at once during one settled step, on the device that held most.
     peak_memory_bytes: int | None = None
+    allocations: StoredAllocations | None = None
+    # The distinct batches of one step, where a mask, a padding token or ignored targets show which tokens are real.
+    padding: tuple[PaddedBatch, ...] = ()
     # What was kept out of the timed and the profiled steps.
     left_out: tuple[LeftOut, ...] = ()
     # Work that could not be kept out, since every step does it: evaluation, checkpoint.

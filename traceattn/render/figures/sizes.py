@@ -1,0 +1,72 @@
+"""The step, attention's share and the memory, against the length and against the batch."""
+
+import math
+from collections.abc import Sequence
+
+import plotly.graph_objects as go
+
+from traceattn.render.figures.style import COLOURS, GRID, new_figure
+from traceattn.report.outlook import Outlook, Point
+
+# Each row of plots: the field of a point, the axis's title, the format of a value, and the colour.
+_ROWS = (
+    ("step_ms", "step, ms", "%{y:,.1f} ms", "matmul"),
+    ("attention_share", "attention's share", "%{y:.0%}", "attention"),
+    ("peak_memory_mb", "memory, MB", "%{y:,.0f} MB", "norm"),
+)
+
+
+def sizes_figure(outlook: Outlook) -> go.Figure:
+    """The traced size has the larger mark."""
+    sides = [
+        (f"length, {outlook.length_unit}", outlook.by_length, outlook.length),
+        ("batch", outlook.by_batch, outlook.traced.size if outlook.traced else None),
+    ]
+    sides = [side for side in sides if side[1]]
+    rows = [row for row in _ROWS if any(getattr(point, row[0]) for point in outlook.by_batch)]
+    figure = new_figure("At other sizes", [], "", showlegend=False, height=120 + 170 * len(rows))
+    if not rows:
+        return figure
+    figure.set_subplots(len(rows), len(sides), shared_xaxes=True, horizontal_spacing=0.1, vertical_spacing=0.06)
+    for column, (x_title, points, traced) in enumerate(sides, 1):
+        sizes = [point.size for point in points]
+        for row, (field, y_title, value_format, colour) in enumerate(rows, 1):
+            figure.add_trace(_curve(points, field, traced, value_format, COLOURS[colour]), row, column)
+            axis = {"tickformat": ".0%", "range": [0, 1]} if field == "attention_share" else _log_axis(points, field)
+            figure.update_yaxes(title=y_title if column == 1 else None, row=row, col=column, **axis)
+            if field == "peak_memory_mb" and outlook.capacity_mb:
+                figure.add_trace(_capacity(sizes, outlook.capacity_mb), row, column)
+        figure.update_xaxes(type="log", tickvals=sizes, ticktext=[f"{size:,}" for size in sizes], col=column)
+        figure.update_xaxes(title=x_title, row=len(rows), col=column)
+    style = {"gridcolor": GRID, "zeroline": False, "automargin": True}
+    return figure.update_xaxes(**style).update_yaxes(**style)
+
+
+def _curve(points: Sequence[Point], field: str, traced: int | None, value_format: str, colour: str) -> go.Scatter:
+    return go.Scatter(
+        x=[point.size for point in points],
+        y=[getattr(point, field) for point in points],
+        mode="lines+markers",
+        line={"color": colour},
+        marker={"size": [11 if point.size == traced else 5 for point in points]},
+        hovertemplate=f"{value_format} at %{{x:,}}<extra></extra>",
+    )
+
+
+def _log_axis(points: Sequence[Point], field: str) -> dict[str, object]:
+    """With a tick at each power of ten, or at 1, 2 and 5 where the values span few of those."""
+    values = [value for point in points if (value := getattr(point, field))]
+    is_wide = bool(values) and math.log10(max(values) / min(values)) > 2
+    return {"type": "log", "dtick": 1 if is_wide else "D2", "minorloglabels": "complete", "tickformat": ",~r"}
+
+
+def _capacity(sizes: Sequence[int], capacity_mb: float) -> go.Scatter:
+    return go.Scatter(
+        x=[sizes[0], sizes[-1]],
+        y=[capacity_mb, capacity_mb],
+        mode="lines+text",
+        text=["the GPU's capacity", ""],
+        textposition="bottom right",
+        line={"color": COLOURS["unknown"], "dash": "dash", "width": 1},
+        hovertemplate="%{y:,.0f} MB<extra></extra>",
+    )
