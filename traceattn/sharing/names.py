@@ -10,7 +10,7 @@ from traceattn.cost.kernels import traits_of
 from traceattn.sharing.neutral import NeutralNames, is_known_range
 from traceattn.sharing.scrubber import Scrubber
 from traceattn.timeline.host_names import LOADER_RANGE
-from traceattn.timeline.stacks import MODULE_PREFIX, Owner, read_frame
+from traceattn.timeline.stacks import MODULE_PREFIX, Owner, parse_frame, read_frame
 from traceattn.trace.events import Kind
 from traceattn.trace.privacy import without_random_words
 
@@ -19,7 +19,6 @@ _TORCHS_OWN = re.compile(
     r"(aten|c10d|prims)::\w+|(autograd::engine::evaluate_function: )?(Max|Min|Sum|Mean|Cat)\w*Backward\d"
     r"|(Optimizer\.\w+#)?(Fused|N|R|Sparse)?Adam(W|ax)?(\.\w+)?|(cu|cuda|hip)[A-Z]\w+"
 )
-_PYTHON_FRAME = re.compile(r"(?P<file>.*?)(?P<line>\(\d{1,9}\): )(?P<function>.*)", re.DOTALL)
 _MODULE_FRAME = re.compile(rf"{re.escape(MODULE_PREFIX)}(?P<type>.*?)(?P<number>_\d{{1,9}})?", re.DOTALL)
 _SOURCE = re.compile(r"(?P<file>.*?)(?P<line>:\d{1,9})?", re.DOTALL)
 _LOADING = "data loading"  # matches LOADER_RANGE
@@ -78,11 +77,11 @@ class Names:
         return self.scrubber(self._renamed(name, NeutralNames.file))
 
     def _frame(self, name: str) -> str:
-        frame = _PYTHON_FRAME.fullmatch(name)
+        frame = parse_frame(name)
         if frame is None:
             return self.scrubber(name)
-        file, function = _shortest_telling_path(frame["file"]), frame["function"]
-        if file.removeprefix("./") != frame["file"]:
+        file, function = _shortest_telling_path(frame.file), frame.function
+        if file.removeprefix("./") != frame.file:
             self.scrubber.note("paths or their folders", name)
         if read_frame(name)[0] == Owner.USER:
             folder, slash, own = file.rpartition("/")
@@ -90,7 +89,7 @@ class Names:
             function = self._renamed(function, NeutralNames.function)
         else:
             file = self.scrubber.without_identities(self.scrubber.without_locations(file, keep_relative_paths=True))
-        return file + frame["line"] + self.scrubber(function)
+        return f"{file}({frame.line}): {self.scrubber(function)}"
 
     def _renamed(self, name: str, stand_in: Callable[[NeutralNames, str], str]) -> str:
         neutral = stand_in(self._neutral, name) if self._neutral else name

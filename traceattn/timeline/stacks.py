@@ -7,6 +7,7 @@ import re
 import sys
 from collections import Counter, defaultdict
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from traceattn.trace.events import Indexes, Ints, Mask, numbering
 from traceattn.trace.formats.recording import Module, Site
 
 MODULE_PREFIX = "nn.Module: "
-_FRAME = re.compile(r"(?P<file>.+\.py|<ipython-input[^>]*>)\((?P<line>\d{1,9})\): ")
+_FRAME = re.compile(r"(?P<file>.*?)\((?P<line>\d{1,9})\): (?P<function>.*)", re.DOTALL)
 _INSTALLED = re.compile(r".*(?:(?:site|dist)-packages|lib/python[\d.]*)/")
 # The profiler cuts `site-packages/` off a path, so that only the name tells a library from the user's own package.
 _LIBRARIES = re.compile(
@@ -30,6 +31,23 @@ _PLUMBING = re.compile(
 )
 
 
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+    @property
+    def has_source(self) -> bool:
+        """Unlike `<string>` or `<frozen importlib._bootstrap>`."""
+        return self.file.endswith(".py") or self.file.startswith("<ipython-input")
+
+
+def parse_frame(name: str) -> Frame | None:
+    """Of a name such as `models/gpt.py(12): forward`. None for a built-in's or a module's."""
+    parts = _FRAME.fullmatch(name)
+    return Frame(parts["file"], int(parts["line"]), parts["function"]) if parts else None
+
+
 class Owner(IntEnum):
     """Whose file a frame is in."""
 
@@ -40,18 +58,18 @@ class Owner(IntEnum):
 
 
 def read_frame(name: str) -> tuple[Owner, str | None]:
-    """The owner of a frame such as `models/gpt.py(12): forward`, and its source without the user's folders."""
-    frame = _FRAME.match(name)
-    if not frame:
+    """The owner of a frame, and its source without the user's folders."""
+    frame = parse_frame(name)
+    if not frame or not frame.has_source:
         return Owner.NOBODY, None
-    file, is_installed = _INSTALLED.subn("", frame["file"].replace("\\", "/"))
+    file, is_installed = _INSTALLED.subn("", frame.file.replace("\\", "/"))
     if _PLUMBING.match(file) or file.split("/")[0].removesuffix(".py") in sys.stdlib_module_names:
         return Owner.NOBODY, None
     if file.startswith("torch/"):
-        return Owner.TORCH, f"{file}:{frame['line']}"
+        return Owner.TORCH, f"{file}:{frame.line}"
     if is_installed or _LIBRARIES.match(file):
-        return Owner.LIBRARY, f"{file}:{frame['line']}"
-    return Owner.USER, f"{file.rpartition('/')[2]}:{frame['line']}"
+        return Owner.LIBRARY, f"{file}:{frame.line}"
+    return Owner.USER, f"{file.rpartition('/')[2]}:{frame.line}"
 
 
 class Stacks:

@@ -10,12 +10,11 @@ from traceattn.timeline.host_names import PROFILER_STEP, SERVING_STEP
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.model import Timeline
 from traceattn.timeline.spans import Spans
-from traceattn.timeline.stacks import Owner, read_frame
+from traceattn.timeline.stacks import Owner, parse_frame, read_frame
 from traceattn.timeline.steps import OPTIMIZER_STEP
 from traceattn.trace.events import Events, Ints, Kind, Mask, Nanoseconds, Rows
 from traceattn.waits.threads import Threads
 
-_PYTHON_FRAME = re.compile(r"(?P<file>.*)\((?P<line>\d+)\): (?P<function>.*)")
 _BUILT_IN = re.compile(r"<built-in (?:method|function) (?P<function>\w+)")
 
 
@@ -64,8 +63,8 @@ def culprit_name(events: Events, row: int) -> str:
     name = events.name_of(row)
     if events.kind[row] != Kind.FRAME:
         return name
-    if frame := _PYTHON_FRAME.fullmatch(name):
-        return f"{frame['function']} ({without_folders(frame['file'])}:{frame['line']})"
+    if frame := parse_frame(name):
+        return f"{frame.function} ({without_folders(frame.file)}:{frame.line})"
     built_in = _BUILT_IN.match(name)
     return f"{built_in['function']}()" if built_in else without_folders(name)
 

@@ -9,13 +9,14 @@ import numpy as np
 from traceattn.timeline import host_names
 from traceattn.timeline.intervals import Intervals
 from traceattn.timeline.model import Timeline
+from traceattn.timeline.stacks import parse_frame
 from traceattn.trace.events import Mask, Nanoseconds, Rows
 from traceattn.waits.blocks import find_blocks, follow_launches
 from traceattn.waits.compiling import find_compiling
 from traceattn.waits.syncs import Syncs, find_syncs
 from traceattn.waits.threads import QUIET_NS, STALL_NS, Threads, between_events, find_long_work
 
-_USER_FRAME = re.compile(r"^(?!<|nn\.Module|.*\b(torch|traceattn)[/\\]).*\.py\(\d+\)")
+_TORCH_OR_OURS = re.compile(r"\b(torch|traceattn)[/\\]")
 
 
 class Host:
@@ -78,7 +79,12 @@ class Host:
     def sync_frames(self) -> Rows:
         """For each sync, the innermost Python frame outside torch, or -1."""
         frames = self._timeline.frames
-        return frames.take(frames.events.map_names(frames.row, _USER_FRAME.match, bool)).row_at(self.syncs.place)
+        return frames.take(frames.events.map_names(frames.row, _is_outside_torch, bool)).row_at(self.syncs.place)
+
+
+def _is_outside_torch(name: str) -> bool:
+    frame = parse_frame(name)
+    return frame is not None and frame.has_source and not _TORCH_OR_OURS.search(frame.file)
 
 
 def is_held_up(handed_over_ns: Nanoseconds, start_ns: Nanoseconds, idle_before_ns: Nanoseconds) -> Mask:

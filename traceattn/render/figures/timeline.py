@@ -26,7 +26,7 @@ TO_SCALE_OPACITY = 0.98
 
 
 def step_to_show(summary: Summary) -> int:
-    """The middle one. In a job with a straggler, the one in which the others wait longest for the rank that is shown."""
+    """The middle one. In a job with a straggler, that in which the others wait longest for the rank shown."""
     waiting_ms = {rank.rank: rank.waiting_by_step_ms for rank in summary.ranks if rank.waiting_by_step_ms}
     own_ms = waiting_ms.pop(summary.environment.rank, ()) if summary.environment.rank is not None else ()
     has_straggler = any(finding.code == "straggler" for finding in summary.findings)
