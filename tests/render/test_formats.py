@@ -76,7 +76,7 @@ def test_names_stay_text_in_figures(hostile):
 
 def test_markdown_is_short_for_a_real_trace_and_bounded_for_any(loaded):
     report = loaded("vit_b512_flash").render("markdown").partition("<summary>Reproducer")[0]
-    assert len(report.encode()) < 10_000
+    assert len(report.encode()) < 12_000
     paper = Paper().step(0, 9000)
     for number in range(60):
         paper.sdpa(20 * number, 20 * number + 10, 5, (number + 1, 4, 128, 64), kernel=f"{number}{'<' * 5000}")

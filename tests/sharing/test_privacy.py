@@ -74,6 +74,7 @@ FIELDS = [
     *("value", "type", "dims", "strides", "argument", "group", "collective", "grid", "device", "runtime_version"),
     *("key", "version", "version_name", "refusal", "optimizer", "work", "module_path", "module_type", "source"),
     *("library_source", "captured_name", "captured_input", "generation"),
+    *("setting", "setting_name", "call_kind", "call_class", "call_file", "call_library", "call_value", "dataset"),
 ]
 
 
@@ -97,6 +98,12 @@ def planted(texts):
             "op_ids": [7],
             "op_sites": [0],
         },
+        "settings": {"matmul_precision": text["setting"], text["setting_name"]: True},
+        "calls": [
+            {"kind": text["call_kind"], "name": text["call_class"], "stack": [[text["call_file"], 3]]},
+            {"kind": "loader", "library": text["call_library"], "values": {"a": text["call_value"]}},
+            {"kind": "loader", "values": {"dataset": text["dataset"]}},
+        ],
         "graphs": [{"ops": [captured], "work_ops": [0], "launch_ids": [1]}],
     }
     top = {"traceattn": recording, "host_name": HOST, "traceName": f"/home/{USER}/t.json", text["key"]: 1}
@@ -219,6 +226,12 @@ def test_neutral_names_reach_ranges_and_the_recording():
     assert "acme" not in shared.lower()
     assert '"data loading: range' in shared
     assert '"part1.3.part2"' in shared
+
+
+def test_neutral_names_reach_what_the_script_builds():
+    words = {"call_class": "XyzzyNet", "call_file": "xyzzy.py", "dataset": "XyzzyScans"}
+    assert shared_text(planted(words).load()).lower().count("xyzzy") == 3
+    assert "xyzzy" not in shared_text(planted(words).load(), neutral=True).lower()
 
 
 def test_neutral_names_reach_optimizers_and_autograd_functions():

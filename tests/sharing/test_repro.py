@@ -84,6 +84,24 @@ def test_the_script_makes_the_same_call(name):
     )
 
 
+def test_after_a_fallback_torch_chooses_and_the_script_shows_its_choice(capsys):
+    def said_by(script):
+        with pytest.raises(SystemExit):
+            exec(script, {"__name__": "__main__"})
+        return capsys.readouterr().out
+
+    # The CPU's flash backend takes no dropout.
+    script = script_of(profiled(lambda: F.scaled_dot_product_attention(*projected(), dropout_p=0.25)))
+    assert "sdpa_kernel" not in script
+    assert "torch chose the math backend here on the CPU, as in the trace" in said_by(script)
+    mended = script.replace("dropout_p=0.25", "dropout_p=0.0")
+    assert "torch chose the flash backend here on the CPU, and the trace fell back to math" in said_by(mended)
+
+
+def test_math_that_the_user_asked_for_is_asked_for_again(loaded):
+    assert "sdpa_kernel(SDPBackend.MATH)" in script_of(loaded("vit_b8_math"))
+
+
 def test_hand_written_attention_is_written_by_hand():
     q, k, v = projected()
     again = replayed(script_of(profiled(lambda: ((q @ k.mT).softmax(-1) @ v).sum().backward())))
@@ -97,7 +115,7 @@ def test_the_command_writes_a_script_that_runs_on_the_cpu(command, tmp_path):
     command("repro", "trace.json", "trace.json", "-o", "out/")
     script = (tmp_path / "out/repro.py").read_text()
     assert "# The trace does not hold the contents of the mask" in script
-    assert "traceattn" not in script.replace("Written by traceattn", "")
+    assert "traceattn" not in script.replace("Written by traceattn", "").replace("# traceattn checksum", "")
     done = subprocess.run([sys.executable, "out/repro.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert (
         re.findall(r"(\w+): [\d.]+ us per call here, [\d.]+ us in the trace", done.stdout)

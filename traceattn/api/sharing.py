@@ -61,7 +61,7 @@ MAX_EVENTS = 1_000_000  # about what fits
 
 _KEPT = (
     "A user's or a host's name is found only if a path or the metadata shows it, or if it is this machine's.\n"
-    "Still in it: the names of ops and kernels, tensor shapes, numeric arguments, the GPU and the versions.\n"
+    "Still in it: the names of ops and kernels, tensor shapes, numeric arguments, the GPU, versions and settings.\n"
 )
 _OWN_NAMES_KEPT = "So are the names of your ranges, classes, files and functions, which --neutral-names replaces.\n"
 _LISTED = "The end of report.md lists all the text that is still in it.\n"

@@ -59,7 +59,7 @@ class Table:
 
     def without_empty_columns(self) -> "Table":
         kept = [
-            any(cell.text not in ("", UNKNOWN) or cell.bar is not None for cell in column)
+            any(cell.text not in ("", UNKNOWN) or cell.bar is not None or bool(cell.code) for cell in column)
             for column in zip(*self.cells(), strict=True)
         ]
         pick = [index for index, keep in enumerate(kept) if keep]

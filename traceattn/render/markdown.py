@@ -4,10 +4,12 @@ import html
 import re
 
 from traceattn.render.document import Block, Cell, Code, Document, Items, Section, Table, printable, text_bar
+from traceattn.render.sections.bug_report import bug_report_sections
 from traceattn.sharing.appendix import Appendix
 
 MAX_CHARS = 65_000  # GitHub refuses an issue of more than 65,536
 MAX_ROWS = 16
+MAX_NAMED_VALUES = 80  # rows of a table without figures, such as versions and settings, of which any may matter
 MAX_DOUBTS = 6
 MAX_TEXT_CHARS = 600
 MAX_CELL_CHARS = 120
@@ -36,7 +38,7 @@ def to_markdown(document: Document, appendix: Appendix | None = None) -> str:
     parts = [f"> **Caution:** {escape(doubt)}" for doubt in document.doubts[:MAX_DOUBTS]]
     parts += [f"**{escape(document.verdict)}**", escape(document.context)]
     ending = _appendix(appendix) if appendix else []
-    for section in map(_section, document.sections):
+    for section in map(_section, (*document.sections, *bug_report_sections(appendix.runs if appendix else ()))):
         if sum(len(part) + len("\n\n") for part in (*parts, section, *ending)) < MAX_CHARS:
             parts.append(section)
     return "\n\n".join(parts + ending) + "\n\n"
@@ -86,16 +88,17 @@ def _cell(cell: Cell) -> str:
     lines = [cell.text if cell.value is not None else escape(cell.text, MAX_CELL_CHARS)]
     lines += [f"<code>{escape(line)}</code>" for line in cell.code.splitlines()] if cell.code else []
     lines += [escape(cell.remark)] if cell.remark else []
-    return "<br>".join(lines)
+    return "<br>".join(filter(None, lines))
 
 
 def _table(table: Table) -> str:
+    most_rows = MAX_ROWS if any(table.numeric_columns()) else MAX_NAMED_VALUES
     lines = [
         [escape(header) for header in table.headers],
         ["--:" if numeric else "---" for numeric in table.numeric_columns()],
     ]
-    lines += [[_cell(cell) for cell in row] for row in table.cells()[:MAX_ROWS]]
-    if table.ends_in_total and len(table.rows) <= MAX_ROWS:
+    lines += [[_cell(cell) for cell in row] for row in table.cells()[:most_rows]]
+    if table.ends_in_total and len(table.rows) <= most_rows:
         lines[-1][0] = f"**{lines[-1][0]}**"
-    more = f"\n\nThe first {MAX_ROWS} of {len(table.rows)} rows." if len(table.rows) > MAX_ROWS else ""
+    more = f"\n\nThe first {most_rows} of {len(table.rows)} rows." if len(table.rows) > most_rows else ""
     return "\n".join(f"| {' | '.join(line)} |" for line in lines) + more

@@ -15,7 +15,7 @@ from traceattn.sharing.names import Names
 from traceattn.sharing.neutral import NeutralNames
 from traceattn.sharing.scrubber import Scrubber
 from traceattn.trace.events import ENGINE_PREFIX, Events, Indexes, Kind, numbering, parse_extras
-from traceattn.trace.formats.recording import CapturedOp, Module, Origins, Recorded, Site
+from traceattn.trace.formats.recording import CapturedOp, Module, Origins, Place, Recorded, ScriptCall, Site
 from traceattn.trace.inputs import ELEMENT_BYTES, SEPARATOR, parse_inputs
 from traceattn.trace.privacy import TENSORBOARD_HOST
 from traceattn.trace.reader import Trace
@@ -180,7 +180,7 @@ def _extras(text: bytes, scrubber: Scrubber) -> bytes:
 
 def _recording(recording: Recorded, names: Names, versions: dict[str, str]) -> Recorded:
     """Fields that are not named here get the plain scrubbing, so that a new one is never missed."""
-    rest = msgspec.structs.replace(recording, origins=None, graphs=(), versions={}, parameters=())
+    rest = msgspec.structs.replace(recording, origins=None, graphs=(), versions={}, parameters=(), calls=())
     parameters = tuple(
         msgspec.structs.replace(map_strings(one, names.plain), optimizer=names.optimizer(one.optimizer))
         for one in recording.parameters
@@ -191,7 +191,20 @@ def _recording(recording: Recorded, names: Names, versions: dict[str, str]) -> R
     )
     origins = recording.origins and _origins(recording.origins, names)
     rest = map_strings(rest, names.plain)
-    return msgspec.structs.replace(rest, origins=origins, graphs=graphs, versions=versions, parameters=parameters)
+    calls = tuple(_script_call(call, names) for call in recording.calls)
+    return msgspec.structs.replace(
+        rest, origins=origins, graphs=graphs, versions=versions, parameters=parameters, calls=calls
+    )
+
+
+def _script_call(call: ScriptCall, names: Names) -> ScriptCall:
+    """Its class, its dataset's class and its file may be the user's own."""
+    rest = map_strings(msgspec.structs.replace(call, name="", stack=()), names.plain)
+    name = call.name and (names.optimizer if call.kind == "optimizer" else names.module_class)(call.name)
+    dataset = call.values.get("dataset")
+    values = rest.values | ({"dataset": names.module_class(dataset)} if isinstance(dataset, str) else {})
+    stack = tuple(Place(names.source(place.file) or "", place.line) for place in call.stack)
+    return msgspec.structs.replace(rest, name=name, stack=stack, values=values)
 
 
 def _origins(origins: Origins, names: Names) -> Origins:

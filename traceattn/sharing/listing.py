@@ -75,6 +75,7 @@ def _recorded_texts(recording: Recorded) -> Iterator[tuple[str, str]]:
         yield _RANGES if op.is_range else _OPS, op.name
         arguments = _strings_in([msgspec.json.decode(text) for text in op.inputs if text])
         yield from ((_OTHER, text) for text in arguments if not is_scalar(text))
+    yield from ((_CODE, text) for call in recording.calls for text in _strings_in([call.name, call.stack]))
     rest = msgspec.structs.replace(recording, origins=None, graphs=())
     yield from ((_OTHER, text) for text in _strings_in(rest))
 

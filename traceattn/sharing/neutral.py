@@ -31,6 +31,7 @@ _TORCH_CLASS = re.compile(
     r"|(Layer|RMS|Group|SyncBatch)Norm|(Batch|Instance)Norm\dd|(Adaptive)?(Max|Avg)Pool\dd|GELU|(Leaky)?ReLU|SiLU|Tanh"
     r"|Sigmoid|(Log)?Softmax|(CrossEntropy|MSE|NLL)Loss|MultiheadAttention|Transformer((En|De)coder(Layer)?)?|LSTM|GRU"
     r"|(Distributed|FullySharded)?DataParallel|OptimizedModule"
+    r"|DataLoader|TensorDataset|(Seq2Seq)?TrainingArguments|SFTConfig|Trainer|Accelerator"  # a script builds these
 )
 _OPTIMIZER_RANGE = re.compile(r"(Optimizer\.\w+#)(.+?)(\.\w+)?", re.DOTALL)  # as `Optimizer.step#AdamW.step`
 _TORCH_OPTIMIZER = re.compile(

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from traceattn.attention.dispatch import MATH, recorded_calls
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import FLEX_BLOCK
 from traceattn.sharing.repro.calls import MainCall
@@ -59,7 +60,14 @@ def attention_case(call: MainCall, recording: Recorded | None) -> Case:
         unknowns=unknowns + code.unknowns,
         package="flash-attn" if backend in _FLASH_ATTN else None,
         tf32=call.tf32,
+        fell_back=_fell_back(call, recording),
     )
+
+
+def _fell_back(call: MainCall, recording: Recorded | None) -> bool:
+    """Whether the math backend ran without being asked for, as far as is known."""
+    recorded = recorded_calls(call.kind.shape, recording)
+    return call.kind.backend == MATH and not (recorded and all(one.enabled == (MATH,) for one in recorded))
 
 
 def _gradient_strides(call: MainCall, operands: Operands) -> tuple[int, ...] | None:
@@ -97,7 +105,7 @@ def _sdpa(call: MainCall, operands: Operands, recording: Recorded | None) -> _Co
         *(["enable_gqa=True"] if shape.heads != shape.kv_heads else []),
     ]
     contexts = [f"torch.autocast(DEVICE, {DTYPES[operands.dtype]})"] if operands.under_autocast else []
-    if member := _SDPA_BACKENDS[call.kind.backend]:
+    if (member := _SDPA_BACKENDS[call.kind.backend]) and not _fell_back(call, recording):
         choice = f"SDPBackend.{member}"
         if member not in _ON_THE_CPU_TOO:
             choice += ' if DEVICE == "cuda" else SDPBackend.MATH'

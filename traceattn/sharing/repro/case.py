@@ -53,6 +53,7 @@ class Case:
     unknowns: list[str] = field(default_factory=list)  # what the trace does not hold, and what stands in for it
     package: str | None = None  # needed beside torch
     tf32: bool | None = None
+    fell_back: bool = False  # to SDPA's math backend, so the script leaves the choice to torch and shows it
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from traceattn.sharing.repro.case import CannotRebuildError, Case, Traced, check
 from traceattn.sharing.repro.ops import REBUILDABLE, op_cases
 
 MAX_CASES = 3  # for each trace: enough for an encoder, a decoder and their cross-attention
-_VERSIONED = ("python", "torch", "cuda", "cudnn", "flash-attn")
+_VERSIONED = ("python", "torch", "cuda", "cudnn", "flash-attn", "triton", "driver")
 _VERSION = re.compile(r"[0-9]{1,6}(\.[0-9]{1,6}){0,3}(\+(cu|rocm)[0-9.]{1,8})?")
 _NO_SHAPES = (
     "the trace has no shapes, so no call can be rebuilt. Record it with `traceattn record`, or with "
@@ -147,6 +147,8 @@ def _measurement(name: str, label: str, case: Case) -> str:
     arguments = [f'"{title}"', name]
     if case.backward:
         arguments.append(literal(case.gradient_strides))
+    if case.fell_back:
+        arguments.append("fell_back=True")
     phases = {"forward": case.forward, "backward": case.backward}
     arguments += [f"{phase}={_figures(traced)}" for phase, traced in phases.items() if traced]
     return f"measure({', '.join(arguments)})"
