@@ -55,5 +55,10 @@ def __getattr__(name: str) -> Any:
     return getattr(import_module(f"traceattn.api.{_HOMES[name]}"), name)
 
 
+def load_ipython_extension(shell: Any) -> None:
+    """`%load_ext traceattn` calls this, and gets the cell magic `%%traceattn`."""
+    import_module("traceattn.cli.magic").register(shell)
+
+
 def __dir__() -> list[str]:
     return __all__

@@ -55,6 +55,13 @@ def duration(value_ms: float) -> str:
     return f"{figure(value_ms * 1e3)} µs" if value_ms < 0.9995 else ms(value_ms)
 
 
+def long_duration(value_s: float) -> str:
+    for unit, unit_s in (("h", 3600), ("min", 60)):
+        if value_s >= 2 * unit_s:
+            return f"{figure(value_s / unit_s)} {unit}"
+    return f"{figure(value_s)} s"
+
+
 def signed_ms(value_ms: float) -> str:
     return ("+" if value_ms >= 0.0005 else "") + ms(value_ms)
 

@@ -6,16 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
+import msgspec
+
 from traceattn import processes
 from traceattn.api.progress import progress_bar
 from traceattn.api.report import Report, add_note, keep_alive
-from traceattn.api.result import set_inputs
+from traceattn.api.result import inputs_of, set_inputs
 from traceattn.api.saved import read_saved_report
+from traceattn.api.watched import WatchedRun, no_trace_error
 from traceattn.attention.finder import UserRules
 from traceattn.causes.advisor import Advisor
 from traceattn.causes.finding import Finding
 from traceattn.causes.registry import parse_scenario
 from traceattn.errors import TraceError
+from traceattn.files import home_expanded
 from traceattn.replay.settings import Settings
 from traceattn.replay.study import Study
 from traceattn.report.summarising import summarise
@@ -23,6 +27,7 @@ from traceattn.timeline.partition import split_trace
 from traceattn.trace.locations import file_name, find_traces
 from traceattn.trace.reader import NoEventsError, Trace, read_trace
 from traceattn.trace.source import Progress
+from traceattn.trace.watched import is_watched
 
 SHARED_PAIR = ("#base.json.gz", "#new.json.gz")  # the members of an archive that `share` made of two traces
 
@@ -52,7 +57,7 @@ def load(
 
     Args:
         trace: A file, plain or compressed; a folder, glob, fsspec URL or list of a job's traces; a finished
-            `torch.profiler.profile`; or a report saved as JSON.
+            `torch.profiler.profile`; the folder of a watched run; or a report saved as JSON.
         step_ms: The time of one step without the profiler. Overrides the recorder's.
         what_if: Scenarios to predict and show, such as `attention=2`.
         peak_tflops: The device's dense peak, if it is not known.
@@ -74,7 +79,34 @@ def load(
     named: list[Any] = list(trace) if isinstance(trace, list | tuple) else [trace]
     if not named or not all(isinstance(one, str | os.PathLike) for one in named):
         raise TraceError(f"a {type(trace).__name__} is no trace. Give a path, a URL or a torch.profiler.profile.")
-    locations = find_traces(*map(os.fspath, named))
+    if len(named) == 1 and is_watched(home_expanded(named[0])):
+        return _load_watched(home_expanded(named[0]), settings, executor)
+    return _load_traces(named, settings, executor)
+
+
+def _load_watched(location: Path, settings: Settings, executor: Any) -> Report:
+    from traceattn.runs.summarising import summarise_run
+
+    run, snap, logs = summarise_run(location)
+    if snap is None and settings != Settings():
+        raise no_trace_error(run)
+    trace = None
+    if snap is not None:
+        try:
+            trace = _load_traces([snap], settings, executor)
+        except TraceError as error:
+            if settings != Settings():
+                raise
+            # A trace that was moved or damaged must not hide the run.
+            note = Finding(code="unreadable-snap", kind="note", text=str(error).replace(str(snap), snap.name))
+            run = msgspec.structs.replace(run, findings=(*run.findings, note))
+    report = WatchedRun(run, trace)
+    set_inputs(report, [*inputs_of(report), *map(str, logs)])
+    return report
+
+
+def _load_traces(named: Sequence[Location], settings: Settings, executor: Any) -> Report:
+    locations = find_traces(*(os.fspath(one) for one in named))
     name = file_name(os.fspath(named[0]).rstrip("/\\"))
     with progress_bar() as progress:
         if is_shared_pair(locations):
@@ -123,7 +155,7 @@ def _load_file(location: str, name: str, settings: Settings, progress: Progress 
     try:
         parts = _read_parts(location, progress)
     except NoEventsError as error:
-        report = Report(read_saved_report(location, error, settings), None)
+        report = read_saved_report(location, error, settings)
         set_inputs(report, [location])
         return report
     if len(parts) > 1:

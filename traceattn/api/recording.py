@@ -2,12 +2,14 @@
 
 import os
 import re
+import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import fields
 from functools import cached_property
 from pathlib import Path
+from types import CodeType
 from typing import TYPE_CHECKING, overload
 
 from traceattn.errors import TraceError
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from traceattn.api.report import Report
-    from traceattn.recorder.recorder import Recorder
+    from traceattn.recorder.block import BlockRecorder
 
 Step = Callable[[], object]
 Destination = str | os.PathLike[str]
@@ -84,11 +86,11 @@ def _variant_path(path: Path, name: str) -> Path:
 class Recording:
     """What `with traceattn.recording(...)` gives."""
 
-    def __init__(self, recorder: "Recorder") -> None:
+    def __init__(self, recorder: "BlockRecorder") -> None:
         self._recorder = recorder
 
     def step(self) -> None:
-        """Call at the end of every step."""
+        """Marks the end of a step. Without these calls, the steps are found as `traceattn record` finds them."""
         self._recorder.step()
 
     @property
@@ -107,11 +109,19 @@ class Recording:
         return _load(self.paths)
 
 
-@contextmanager
-def recording(path: Destination = "traces", **options: "Unpack[OptionValues]") -> Iterator[Recording]:
-    """Record an existing loop, which calls `step()` on the result after each step. The options are `record`'s."""
-    settings = recording_options(options)
-    from traceattn.recorder.recorder import Recorder
+def recording(path: Destination = "traces", **options: "Unpack[OptionValues]") -> AbstractContextManager[Recording]:
+    """Record the loop in a `with` block, such as `trainer.train()`. The options are `record`'s.
 
-    with Recorder(Path(path), settings) as recorder:
+    The steps are found as `traceattn record` finds them, unless the loop calls `step()` on the result after each.
+    """
+    return recording_of(sys._getframe(1).f_code, path, options)  # noqa: SLF001
+
+
+@contextmanager
+def recording_of(code: CodeType, path: Destination, options: OptionValues) -> Iterator[Recording]:
+    """`code` is that which holds the block."""
+    settings = recording_options(options)
+    from traceattn.recorder.block import BlockRecorder
+
+    with BlockRecorder(Path(path), settings, code) as recorder:
         yield Recording(recorder)

@@ -46,6 +46,13 @@ def _without_surrogates(value: Any) -> Any:
     return _SURROGATE.sub("\ufffd", value) if isinstance(value, str) else value
 
 
+def to_json(record: object) -> bytes:
+    try:
+        return msgspec.json.encode(record, enc_hook=_plain_number)
+    except UnicodeEncodeError:
+        return msgspec.json.encode(_without_surrogates(msgspec.to_builtins(record, enc_hook=_plain_number)))
+
+
 class Result(ABC):
     _inputs: Sequence[str] = ()  # the files that it was made from, which saving it never replaces
     _studies: Sequence["Study"] = ()  # of a report or a comparison, for the Markdown's reproducer
@@ -122,10 +129,7 @@ class Result(ABC):
         return path
 
     def _json(self) -> bytes:
-        try:
-            return msgspec.json.encode(self._summary, enc_hook=_plain_number)
-        except UnicodeEncodeError:
-            return msgspec.json.encode(_without_surrogates(msgspec.to_builtins(self._summary, enc_hook=_plain_number)))
+        return to_json(self._summary)
 
     def __repr__(self) -> str:
         return self.render().rstrip("\n")

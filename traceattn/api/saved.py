@@ -2,15 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
+from traceattn.api.report import Report
+from traceattn.api.watched import WatchedRun, no_trace_error
 from traceattn.errors import TraceError
 from traceattn.replay.settings import Settings
 from traceattn.report.records import SCHEMA, Summary
+from traceattn.runs.records import Run
 from traceattn.trace.reader import NoEventsError
 from traceattn.waits.parts import PARTS
+
+T = TypeVar("T")
 
 # No figure lies outside these, and the product or ratio of two that lie within cannot overflow.
 MOST_FIGURE, LEAST_FIGURE = 1e100, 1e-100
@@ -18,7 +23,7 @@ MOST_TIME_MS = 1e12  # thirty years
 MOST_STEPS, MOST_DEPTH = 10**9, 1000
 
 
-def read_saved_report(location: str, no_events: NoEventsError, settings: Settings) -> Summary:
+def read_saved_report(location: str, no_events: NoEventsError, settings: Settings) -> Report:
     """The report in a file that proved to have no events. If it is no report either, that first error stands."""
     try:
         saved = msgspec.json.decode(no_events.text)
@@ -30,17 +35,30 @@ def read_saved_report(location: str, no_events: NoEventsError, settings: Setting
         raise TraceError(str(no_events)) from None
     if saved["schema"] > SCHEMA:
         raise TraceError(f"{location}: it was saved by a newer traceattn (schema {saved['schema']}). Upgrade.")
+    run = _checked(location, saved["run"], Run, "$.run") if "run" in saved else None
     if "budget_ms" not in saved and "steps_from" not in saved:
+        if run is not None:
+            if settings != Settings():
+                raise no_trace_error(run)
+            return WatchedRun(run, None)
         raise TraceError(
             f"{location}: it is a saved comparison, benchmark or trial, not a trace or a report. Read it as plain JSON."
         )
+    summary = _checked(location, saved, Summary, "$")
+    if fault := next(_contradictions(summary), None):
+        raise _damaged(location, fault) from None
+    report = Report(_with_what_ifs(location, summary, settings), None)
+    return report if run is None else WatchedRun(run, report)
+
+
+def _checked(location: str, saved: object, kind: type[T], path: str) -> T:
     try:
-        summary = msgspec.convert(saved, Summary)
+        record = msgspec.convert(saved, kind)
     except msgspec.ValidationError as error:
         raise _damaged(location, error) from None
-    if fault := next(_odd_figures(msgspec.to_builtins(summary), "$"), None) or next(_contradictions(summary), None):
+    if fault := next(_odd_figures(msgspec.to_builtins(record), path), None):
         raise _damaged(location, fault) from None
-    return _with_what_ifs(location, summary, settings)
+    return record
 
 
 def _damaged(location: str, fault: object) -> TraceError:

@@ -31,6 +31,11 @@ class Finding(Struct, frozen=True, kw_only=True):
     table: str | None = None
     where: dict[str, tuple[str | bool, ...]] = {}
 
+    def __repr__(self) -> str:
+        """As a person would read it. The text can hold a trace's names, whose control codes could drive a terminal."""
+        lines = [f"{self.fix or self.code} ({self.kind}): {self.text}", *(f"    {line}" for line in self.lines)]
+        return "\n".join("".join(char if char.isprintable() else "\ufffd" for char in line) for line in lines)
+
 
 def predicted_gain(prediction: Prediction) -> str:
     """The likeliest gain, or the range where one figure would claim too much."""

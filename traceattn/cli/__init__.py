@@ -21,7 +21,9 @@ _COMMANDS = {
     "report": ("report", "report"),
     "repro": ("share", "repro"),
     "share": ("share", "share"),
+    "snap": ("watching", "snap"),
     "try": ("trial", "try_fixes"),
+    "watch": ("watching", "watch"),
 }
 
 

@@ -37,8 +37,8 @@ def report(
 ) -> int:
     """Say where the step's time went, and what a faster attention would gain.
 
-    TRACE is a file, plain or compressed; a folder, glob or URL with a trace per rank; an archive from `share`; or -
-    for stdin.
+    TRACE is a file, plain or compressed; a folder, glob or URL with a trace per rank; the folder of a watched
+    run; an archive from `share`; or - for stdin.
     """
     if bool(traces) == example:
         raise click.UsageError("Give a TRACE, or --example.")

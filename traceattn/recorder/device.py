@@ -1,13 +1,29 @@
 """What the steps run on: the GPUs in use and the versions of the software."""
 
+import ctypes
 import platform
+import re
 import sys
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 
 from traceattn.version import __version__
 
 DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16, "fp32": torch.float32, "fp64": torch.float64}
+# By the name of its module. Only a library that the process has imported can have run.
+_LIBRARIES = {
+    "flash_attn": "flash-attn",
+    "triton": "triton",
+    "transformers": "transformers",
+    "accelerate": "accelerate",
+    "pytorch_lightning": "lightning",
+    "lightning": "lightning",
+    "trl": "trl",
+    "timm": "timm",
+}
+_NVML_VERSION_BYTES = 80  # NVML_SYSTEM_DRIVER_VERSION_BUFFER_SIZE
 
 
 def gpus_in_use() -> list[int]:
@@ -44,7 +60,31 @@ def versions() -> dict[str, str]:
             if cudnn := torch.backends.cudnn.version():
                 major, rest = divmod(cudnn, 10_000 if cudnn >= 90_000 else 1_000)
                 found["cudnn"] = f"{major}.{rest // 100}.{rest % 100}"
-    # Only a flash-attn that the process has imported can have run.
-    if flash := getattr(sys.modules.get("flash_attn"), "__version__", None):
-        found["flash-attn"] = str(flash)
+            if driver := _driver_version():
+                found["driver"] = driver
+    for module, name in _LIBRARIES.items():
+        if version := getattr(sys.modules.get(module), "__version__", None):
+            found[name] = str(version)
+    # Only the numbers of the release: the rest of it is free text, which can name whoever built the kernel.
+    release = re.split(r"[^\d.]", platform.release())[0]
+    found["os"] = " ".join(filter(None, (platform.system(), release, platform.machine())))
+    if cpu := _cpu_model():
+        found["cpu"] = cpu
     return found
+
+
+def _driver_version() -> str | None:
+    with suppress(OSError):
+        nvml, text = ctypes.CDLL("libnvidia-ml.so.1"), ctypes.create_string_buffer(_NVML_VERSION_BYTES)
+        if nvml.nvmlInit_v2() == 0:
+            nvml.nvmlSystemGetDriverVersion(text, len(text))
+            nvml.nvmlShutdown()
+            return text.value.decode()
+    return None
+
+
+def _cpu_model() -> str:
+    with suppress(OSError):
+        model = re.search(r"(?m)^model name\s*: (.+)", Path("/proc/cpuinfo").read_text(errors="replace"))
+        return model[1].strip() if model else ""
+    return platform.processor()

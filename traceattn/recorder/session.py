@@ -33,6 +33,7 @@ class Origin:
     steps_from: str | None = None  # as in `Recorded`
     steps_before: int = 0  # were over when the recording began
     script_steps: int | None = None  # all that it has
+    schedule: Schedule | None = None  # in place of that of the options
 
 
 MARKED_BY_USER = Origin()
@@ -51,13 +52,14 @@ class Session:
         origin: Origin = MARKED_BY_USER,
     ) -> None:
         steps_left = None if origin.script_steps is None else origin.script_steps - origin.steps_before
-        self.schedule = Schedule.of(options, steps_left)
+        self.schedule = origin.schedule or Schedule.of(options, steps_left)
         self.destination = Destination(path, options)
         self.extras = ExtraWork(peers)
         self.timer = Timer(peers, self.extras, upsets, may_prolong=not self.schedule.is_tight)
         self.paths: list[Path] = []
         self.on_written: Callable[[], object] = silent
         self.profiling = False  # a profiler that is running is ours
+        self.may_profile_evaluation = True  # in the last attempt, which would otherwise leave no trace
         self._options = options
         self._peers = peers
         self._progress = progress
@@ -130,7 +132,7 @@ class Session:
                 for _ in range(self.schedule.warmup):
                     yield "warmup"
                 # A whole evaluation under the profiler could take all the memory.
-                self.extras.on_evaluation = None if is_last else run.stop
+                self.extras.on_evaluation = None if is_last and self.may_profile_evaluation else run.stop
                 # No wait here: the first step must find the device's queue as the later ones do.
                 with varlen.listening():
                     yield from run.run(self.extras.steps_run, self.schedule.active)
@@ -160,7 +162,8 @@ class Session:
             # torch adds it only under a process group, and HTA needs a rank.
             keys["distributedInfo"] = {"rank": rank(), "world_size": world_size()}
         path = self.destination.path(cycle)
-        self._progress(f"Writing {path.name}")
+        if path not in self.paths:  # A repeated profile replaces the file, which is no news.
+            self._progress(f"Writing {path.name}")
         write_trace(run.profile, path, keys, run.renamed_markers(kept))
         self._steps_written = len(kept)
         if path not in self.paths:

@@ -1,6 +1,7 @@
 """Whose code a file holds, and a name for it that has none of the user's folders."""
 
 import re
+import sys
 import sysconfig
 from enum import Enum, auto
 from pathlib import Path
@@ -35,6 +36,8 @@ class Line(NamedTuple):
 
 def owner_and_name(filename: str) -> tuple[Owner, str]:
     """A user's file goes by its bare name, and a library's by its path from the package on."""
+    if cell := cell_number(filename):
+        return Owner.USER, f"In[{cell}]"  # as IPython's tracebacks have it
     path = Path(filename)
     if filename.startswith(_TYPED_IN) or path.is_relative_to(_DEMO):
         return Owner.USER, path.name
@@ -44,3 +47,9 @@ def owner_and_name(filename: str) -> tuple[Owner, str]:
     if is_installed:
         return Owner.NOBODY if _PLUMBING.match(name) else Owner.LIBRARY, name
     return Owner.NOBODY if path.is_relative_to(_STANDARD_LIBRARY) else Owner.USER, path.name
+
+
+def cell_number(filename: str) -> int | None:
+    """Of the notebook's cell that was compiled under this name, which is a mere hash, such as `262716289.py`."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    return getattr(getattr(shell, "compile", None), "_filename_map", {}).get(filename)

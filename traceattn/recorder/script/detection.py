@@ -1,6 +1,7 @@
 """Finds the steps of a script that knows nothing of us."""
 
 import functools
+import gc
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +14,7 @@ from traceattn.recorder.device import is_capturing
 from traceattn.recorder.patching import wrapped
 from traceattn.recorder.script.intent import generation_part
 from traceattn.recorder.script.step_period import Cycle, Updates
+from traceattn.recorder.timing import compilations
 
 OPTIMIZER = "optimizer"
 MODULE = "module"
@@ -55,10 +57,9 @@ class StepFinder:
         self._in_backward = False
         self._updated_in_backward = False
 
-    @property
-    def changes(self) -> int:
-        """Rises whenever what counts as a step has changed."""
-        return self.updates.cycle.changes + self._module_cycle.changes
+    def upsets(self) -> int:
+        """Rises whenever something is compiled, or what counts as a step has changed."""
+        return compilations() + self.updates.cycle.changes + self._module_cycle.changes
 
     @contextmanager
     def listening(self) -> Iterator[None]:
@@ -94,7 +95,17 @@ class StepFinder:
             self._pid = os.getpid()
         return os.getpid() == self._pid
 
-    def _leave_modules(self) -> None:
+    def adopt_optimizers(self) -> None:
+        """Count the calls of those that were made before we listened, as in an earlier cell of a notebook."""
+        for one in gc.get_objects():
+            # torch marks each `step` that it puts its span around. A framework's wrapper has none, and may not update.
+            if issubclass(type(one), torch.optim.Optimizer) and getattr(type(one).step, "hooked", False):
+                self._count_calls_of(type(one))
+                if "step" in vars(one):  # A scheduler has put it there, and it goes round the class's.
+                    self._hooks.enter_context(wrapped(one, "step", functools.partial(self._counted_bound, id(one))))
+
+    def leave_modules(self) -> None:
+        """From now on, only optimizers make steps."""
         self._takes_module_calls = False
         self._module_hook.close()
 
@@ -103,20 +114,32 @@ class StepFinder:
             add_span(optimizer)
             if not self._active:
                 return
-            owner = next(cls for cls in type(optimizer).__mro__ if "step" in vars(cls))
-            if owner not in self._optimizer_classes:
-                self._optimizer_classes.add(owner)
-                self._hooks.enter_context(wrapped(owner, "step", functools.partial(self._counted_update, position=0)))
+            self._count_calls_of(type(optimizer))
             if not self.has_optimizer:
                 self.has_optimizer = True
                 if not self._modules_until_first_update:
-                    self._leave_modules()
+                    self.leave_modules()
                 if self._is_followed():
                     self._listener.on_optimizer()
 
         return notice
 
+    def _count_calls_of(self, optimizer_class: type) -> None:
+        owner = next(cls for cls in optimizer_class.__mro__ if "step" in vars(cls))
+        if owner not in self._optimizer_classes:
+            self._optimizer_classes.add(owner)
+            self._hooks.enter_context(wrapped(owner, "step", functools.partial(self._counted_update, position=0)))
+
     def _counted_update(self, step: Callable[..., Any], position: int) -> Callable[..., Any]:
+        """`position` is that of the optimizer among the arguments."""
+        return self._counted(
+            step, lambda args, kwargs: id(args[position] if args[position:] else kwargs.get("optimizer"))
+        )
+
+    def _counted_bound(self, optimizer_id: int, step: Callable[..., Any]) -> Callable[..., Any]:
+        return self._counted(step, lambda args, kwargs: optimizer_id)
+
+    def _counted(self, step: Callable[..., Any], identify: Callable[[Any, Any], int]) -> Callable[..., Any]:
         def begin() -> bool:
             if self._in_backward:  # On a GPU this is one of autograd's threads.
                 self._updated_in_backward = True
@@ -128,7 +151,7 @@ class StepFinder:
         def end(args: tuple[object, ...], kwargs: dict[str, object], succeeded: bool) -> None:
             self._in_update = False
             if succeeded:
-                self._count_update(id(args[position] if len(args) > position else kwargs.get("optimizer")))
+                self._count_update(identify(args, kwargs))
 
         return _between(begin, step, end)
 
@@ -159,7 +182,7 @@ class StepFinder:
         return counted
 
     def _count_update(self, optimizer: object) -> None:
-        self._leave_modules()
+        self.leave_modules()
         # A forward pass shows in autograd's count of its nodes, at no cost to the modules.
         nodes_before, self._nodes = self._nodes, torch._C._autograd._get_sequence_nr()
         if self._nodes - nodes_before >= LEAST_NODES_IN_FORWARD:

@@ -28,7 +28,6 @@ from traceattn.recorder.script.intent import seems_to_train
 from traceattn.recorder.script.plan import FIRST_STEP, Observer, Plan, from_text
 from traceattn.recorder.script.status import Status, publish, read_statuses
 from traceattn.recorder.session import Origin
-from traceattn.recorder.timing import compilations
 
 _STEP_WORDS = {OPTIMIZER: "optimizer steps", MODULE: "calls of the outermost module"}
 MOST_WARM_UP_CALLS = 5  # before training, which are not worth a message
@@ -132,7 +131,7 @@ class Follower:
             plan.folder,
             plan.options,
             self._say,
-            upsets=lambda: compilations() + self._finder.changes,
+            upsets=self._finder.upsets,
             origin=Origin(kind, FIRST_STEP, plan.script_steps),
             on_written=self._publish,  # SIGTERM may leave no later chance
         )

@@ -32,7 +32,11 @@ def seems_to_train() -> bool:
     with suppress(AttributeError, TypeError, OSError, SyntaxError, ValueError):
         main = Path(sys.modules["__main__"].__file__)  # type: ignore[arg-type]
         codes.append(compile(main.read_bytes(), main, "exec"))
-    return any(_TRAINING_NAME.fullmatch(name) for code in codes for name in _names_in(code))
+    return any(map(mentions_training, codes))
+
+
+def mentions_training(code: CodeType) -> bool:
+    return any(map(_TRAINING_NAME.fullmatch, names_in(code)))
 
 
 def generation_part(args: Sequence[object], kwargs: Mapping[str, object]) -> str | None:
@@ -62,8 +66,8 @@ def _callers() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)

@@ -1,4 +1,4 @@
-"""Python imports this as it starts, in every process of a recorded script: its folder is on their PYTHONPATH."""
+"""Python imports this as it starts, in every process of a script that we follow: its folder is on PYTHONPATH."""
 
 import importlib.machinery
 import importlib.util
@@ -21,8 +21,10 @@ if __name__ == "sitecustomize":
     sys.path[:] = [entry for entry in sys.path if entry != _HERE]
     # The same traceattn that started the script, even if this interpreter has another or none.
     _load(importlib.machinery.PathFinder.find_spec("traceattn", [_ABOVE_PACKAGE]))
-    from traceattn.recorder.script.entering import enter
+    from traceattn.recorder.script import entering as recording
+    from traceattn.recorder.watch import entering as watching
 
-    enter()
+    recording.enter()
+    watching.enter()
     # The environment's own, which this file has hidden.
     _load(importlib.machinery.PathFinder.find_spec("sitecustomize"))
