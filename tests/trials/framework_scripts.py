@@ -14,7 +14,7 @@ sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "nu
 model = LlamaForCausalLM(LlamaConfig(vocab_size=20, attn_implementation="eager", **sizes))
 rows = [[(row + at) % 7 for at in range(12)] for row in range(32)]
 dtypes = set()
-model.lm_head.register_forward_hook(lambda module, inputs, output: dtypes.add(str(output.dtype)))
+model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: dtypes.add(str(output.dtype)))
 """
 AFTER_TRAINER = """
 trainer.train()
