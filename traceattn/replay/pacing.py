@@ -57,6 +57,7 @@ def _replay_ms(plan: Plan, pace: Pace) -> float:
     return simulate(plan, UNCHANGED.without_collectives(), pace)
 
 
+RANGE_DEVIATIONS = 2
 BISECTIONS = 9  # to a fifth of a percent
 CANDIDATE_PACES = 9  # tried between the prior pace and the one that gives the true step exactly
 
@@ -135,7 +136,9 @@ def fit_paces(step_at: StepAtPace, prior: Prior, step: StepTime, noise_ms: float
         return Paces(likeliest=Pace(), fastest=fastest, slowest=Pace())
     # The recorder times whole steps of the same loop, so what it lacks of the trace's waits is really not there.
     pace = _likeliest_pace(step_at, prior, step.ms, prior.least if step.source == "given" else NO_WAITS)
-    low, high = min(pace.dispatch, constants.LEAST_DISPATCH_SHARE), 1.0
+    # A device-bound step says little of the host's pace, which is then as uncertain as it is between workloads.
+    low = min(pace.dispatch, constants.LEAST_DISPATCH_SHARE)
+    high = min(pace.dispatch + RANGE_DEVIATIONS * constants.PRIOR_SPREAD, 1.0)
     if prior.is_measured:
         low, high = (pace.dispatch * (1 + sign * constants.MEASURED_PACE_SPREAD) for sign in (-1, 1))
     shortest_ms, longest_ms = sorted((step_at(pace), step.ms))

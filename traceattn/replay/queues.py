@@ -3,11 +3,12 @@
 import numpy as np
 from msgspec import Struct
 
-from traceattn.replay.constants import BINDING_NS, FALLBACK_GAP_NS, FALLBACK_LATENCY_NS
+from traceattn.replay.constants import BINDING_NS, FALLBACK_GAP_NS, FALLBACK_LATENCY_NS, LAUNCH_QUEUE_SLOTS
 from traceattn.timeline.intervals import pick
 from traceattn.timeline.model import Timeline
 from traceattn.trace.events import Indexes, Ints, Mask, Nanoseconds
 from traceattn.waits.host import Host, is_held_up
+from traceattn.waits.idle import SMALL_GAP_NS
 
 
 class Queues(Struct, frozen=True):
@@ -77,6 +78,15 @@ def _dependencies(timeline: Timeline, host: Host, stream: Ints, ready_ns: Nanose
         return pick(by_end, np.searchsorted(host.work_end_ns[by_end], host.work_start_ns, "right") - 1)
 
     dependency = np.where(on_main, last_ended(index[~on_main]), last_ended(index))
+    # With many side streams, as in cuDNN's RNNs, what ended last may have been launched later, and so cannot be it.
+    has_waited = (
+        ~on_main & (dependency > index) & (host.work_start_ns - np.maximum(ready_ns, work.launch_ns) > SMALL_GAP_NS)
+    )
+    for one in np.flatnonzero(has_waited & (index > 0)).tolist():
+        first = max(one - LAUNCH_QUEUE_SLOTS, 0)
+        ends_ns = host.work_end_ns[first:one]
+        if (has_ended := ends_ns <= host.work_start_ns[one]).any():
+            dependency[one] = first + np.argmax(np.where(has_ended, ends_ns, ends_ns.min()))
     ended_ns = host.work_end_ns[dependency]
     binding = (ended_ns > ready_ns) & (host.work_start_ns - ended_ns < BINDING_NS)
     waits_ns = np.sort(timeline.events.start_ns[host.calls.named("StreamWaitEvent").row])

@@ -28,6 +28,7 @@ from traceattn.causes.pricing.matmuls import (
     matmul_times_ns,
     needs_grad_scaler,
     share_of_work_text,
+    without_tensor_cores,
 )
 from traceattn.causes.pricing.memory import halve_activations
 from traceattn.causes.sources import Sources
@@ -51,7 +52,11 @@ CAST_BYTES = 6  # one element, from fp32 to 16 bits or back
 WEIGHT_CASTS_PER_MATMUL = 2 / 3
 
 # The ops that autocast keeps in fp32, with their backward ops: torch.amp's list for CUDA.
-_KEPT_IN_FP32 = re.compile(r"layer_norm|group_norm|softmax|nll_loss|cross_entropy|::(pow|exp|log|log1p|rsqrt|cumsum)$")
+_KEPT_IN_FP32 = re.compile(
+    r"layer_norm|group_norm|softmax|nll_loss|cross_entropy|upsample|::(pow|exp|log|log1p|rsqrt|cumsum)$"
+    r"|::(scatter_add|index_add|index_put)_?$"  # they promote to the fp32 buffer that they accumulate into
+)
+_RNN = r"^aten::(_cudnn_rnn|miopen_rnn)"
 _GROUPED = r"^aten::_grouped_mm$"
 
 CAST_PARAMETERS = "for p in model.parameters(): p.data = p.data.bfloat16()"
@@ -186,6 +191,12 @@ def _halve_attention(step: EditableStep, in_fp32: Mask) -> None:
 
 def _halve_products(step: EditableStep, products: Mask) -> None:
     work = step.work
+    # cuDNN's RNNs have no shapes for their matmuls, and use TF32 like its convolutions.
+    in_rnn = products & work.under_op(_RNN) & ~without_tensor_cores(work)
+    step.scale(in_rnn, AUTOCAST_CONVOLUTION_SHARE)
+    step.scale(work.under_op(_RNN) & (work.category == Category.OTHER) & in_rnn.any(), HALVED_SHARE)  # its cells
+    step.made_half |= in_rnn
+    products = products & ~in_rnn
     matmuls = products & (work.own_category == Category.MATMUL)
     new_ns = matmul_times_ns(work, "half", padded=False)
     step.shorten(matmuls, new_ns, MATMUL_SPREAD, BLIND_MATMUL_SHARE["half"])
@@ -205,14 +216,25 @@ def _add_autocast(step: EditableStep, products: Mask) -> None:
     streaming = work.is_streaming & step.remains & (work.category != Category.ATTENTION)
     kept = work.ops_where(lambda kind: bool(_KEPT_IN_FP32.search(kind.name)))
     stays, batch_norms = streaming & work.in_chain_with(kept), is_batch_norm(work)
-    step.scale(streaming & ~stays & ~batch_norms, HALVED_SHARE)
+    # Gathers and scatters are limited by their indexes and atomics, and not by the width of the values.
+    indexing = work.ops_where(lambda kind: kind.family == "index")
+    step.scale(streaming & ~stays & ~batch_norms & ~indexing, HALVED_SHARE)
     step.scale(batch_norms & ~work.ops_where(is_in_channels_last), AUTOCAST_BATCH_NORM_SHARE)
     first_of_chain = np.zeros(len(work), bool)
     first_of_chain[np.flatnonzero(stays)[np.unique(work.chain[stays], return_index=True)[1]]] = True
     step.lengthen(first_of_chain, work.streaming_ns(work.elements), AUTOCAST_CAST_BYTES)
     step.lengthen(products, _weight_casts_ns(work))
-    step.scale_host(work.in_model, AUTOCAST_HOST_SHARE)
+    _add_launches_of_casts(step, products & ~work.under_op(_RNN))
     step.made_half |= streaming & ~stays
+
+
+def _add_launches_of_casts(step: EditableStep, products: Mask) -> None:
+    """The casts are those of the products' operands, so they stay where a compiler fuses the ops between."""
+    work = step.work
+    if products.any():
+        in_model = work.in_model & ~work.under_op(_RNN)
+        launches_per_product = in_model.sum() / products.sum()
+        step.scale_host(products, Spread(*(1 + (share - 1) * launches_per_product for share in AUTOCAST_HOST_SHARE)))
 
 
 def _weight_casts_ns(work: StepWork) -> Floats:

@@ -13,7 +13,11 @@ from traceattn.quantities import ms
 from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.study import Study
+from traceattn.timeline.categories import Category
 
+OTHER_OPS_SPREAD = Spread(
+    1, 0.9, 1.1
+)  # chosen: every other op on images gets another kernel too, which is not modelled
 GROUP_NORM_CHANNELS_LAST_SHARE = Spread(4, 2, 5)  # it has no such kernel, so every tensor is copied there and back
 
 
@@ -50,6 +54,8 @@ class ChannelsLast(Cause[ChannelsFirst]):
     def price(self, match: ChannelsFirst, step: EditableStep) -> None:
         to_channels_last(step, match.nchw)
         step.scale_host(match.nchw.transposes, 0)
+        on_images = step.work.ops_where(lambda kind: len(kind.inputs.shape(0)) >= IMAGE_RANK) & ~match.which
+        step.scale(on_images & (step.work.category != Category.ATTENTION), OTHER_OPS_SPREAD)
         step.scale(step.work.ops_where(lambda kind: "group_norm" in kind.name), GROUP_NORM_CHANNELS_LAST_SHARE)
 
     def describe(self, match: ChannelsFirst, study: Study) -> Words:

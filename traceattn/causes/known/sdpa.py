@@ -2,6 +2,7 @@
 
 import ast
 
+import msgspec
 import numpy as np
 
 from traceattn.attention.finder import CallKind
@@ -20,10 +21,15 @@ from traceattn.causes.pricing.attention import (
 )
 from traceattn.causes.source_files import CallNode
 from traceattn.causes.sources import Sources
+from traceattn.cost.kinds import OpKind
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.study import Study
+from traceattn.replay.work import StepWork
+from traceattn.timeline.categories import Category
+from traceattn.trace.events import Mask
 from traceattn.trace.formats.recording import ScriptCall
 
+_SLICING = r"(Select|Slice|Unbind|Split|Stack|Cat)Backward|^aten::(stack|cat)$"
 HAND_WRITTEN = "hand-written"
 
 
@@ -46,9 +52,13 @@ class Sdpa(Cause[AttentionMatch]):
     def price(self, match: AttentionMatch, step: EditableStep) -> None:
         def rewrite(kind: CallKind) -> tuple[Shape, str]:
             shape = shape_now(step, kind)
+            if _builds_triangle(step.work, shape):
+                shape = msgspec.structs.replace(shape, causal=True, masked=False)
             return shape, default_backend(step.work, shape)
 
         fuse(step, match.which, rewrite)
+        _join_calls_by_head(step, match.which)
+        _remove_work_on_scores(step, match)
 
     def describe(self, match: AttentionMatch, study: Study) -> Words:
         return Words(
@@ -77,6 +87,43 @@ class Sdpa(Cause[AttentionMatch]):
                 f"call F.scaled_dot_product_attention in place of the matmuls and softmax{match.place}"
             )
         return Patch(changes)
+
+
+def _builds_triangle(work: StepWork, shape: Shape) -> bool:
+    """Whether the step makes a causal mask for such scores, which is_causal=True then stands for."""
+
+    def is_triangle(kind: OpKind) -> bool:
+        is_square = kind.inputs.shape(0)[-2:] == (shape.q_len, shape.kv_len)
+        return is_square and kind.name.rstrip("_") in ("aten::tril", "aten::triu")
+
+    return bool(work.ops_where(is_triangle).any())
+
+
+def _join_calls_by_head(step: EditableStep, which: Mask) -> None:
+    """A loop over the heads becomes one call, and the slicing that fed it goes, with the gradients of those slices.
+
+    matmul | head 0 | head 1 | ... | matmul       calls that no other matmul stands between are one loop
+    """
+    work = step.work
+    stretch = np.cumsum(~which & ~work.is_streaming & (work.category != Category.OTHER))
+    stretches, _ = np.unique([stretch[which], work.attention_call[which]], axis=1)
+    numbers, calls = np.unique(stretches, return_counts=True)
+    in_loop = np.isin(stretch, numbers[calls > 1])
+    slicing = in_loop & ~which & work.is_streaming & work.under_op(_SLICING)
+    step.remove(slicing)
+    step.scale_host(slicing, 0)
+    for number, heads in zip(numbers[calls > 1].tolist(), calls[calls > 1].tolist(), strict=True):
+        step.scale_host(which & (stretch == number), 1 / heads)
+
+
+def _remove_work_on_scores(step: EditableStep, match: AttentionMatch) -> None:
+    """The mean over the heads that nn.MultiheadAttention returns. There are no scores left to read."""
+    work, shape = step.work, match.kind.shape
+    if shape.batch and shape.q_len and shape.kv_len:
+        scores = shape.batch * shape.heads_in_batch * shape.q_len * shape.kv_len
+        on_scores = work.ops_where(lambda kind: kind.inputs.shape(0)[-2:] == (shape.q_len, shape.kv_len))
+        averages = work.ops_where(lambda kind: kind.name == "aten::mean" and len(kind.inputs.shape(0)) == 4)
+        step.remove(on_scores & averages & (work.elements == scores) & ~match.which)
 
 
 def _without_weights(sources: Sources, call: CallNode) -> list[Change]:

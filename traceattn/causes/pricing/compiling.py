@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from traceattn.causes.pricing.convolutions import find_nchw, image_and_weight, to_channels_last
+from traceattn.causes.pricing.convolutions import IMAGE_RANK, find_nchw, image_and_weight, to_channels_last
 from traceattn.causes.pricing.matmuls import find_misaligned, pad_matmuls
 from traceattn.cost.kinds import HALF_DTYPES, OpKind
 from traceattn.cost.times import LEAST_KERNEL_NS, MASK_SLOWDOWN
@@ -21,19 +21,22 @@ from traceattn.waits.syncs import ITEM
 # is that of some passes over such a tensor, and more over a norm's, and a share of the ops' own time. Fitted to 14
 # models of the fix set, where a model left out of the fit had its fused time missed by about a fifth.
 FUSED_PASSES, FUSED_NORM_SHARE, FUSED_OWN_SHARE = 1.4, 1.25, 0.19
-FUSED_SPREAD = Spread(1, 0.72, 1.35)
+FUSED_SPREAD = Spread(1, 0.75, 1.25)
 BLIND_FUSED_WORK_SHARE = Spread(0.38, 0.22, 0.6)  # without shapes: what was left of all memory-bound work
 PADDING_COPY_PASSES = Spread(2, 0, 8)  # over the operands of a matmul that it pads; at worst it gives up on that
-COMPILED_HOST_SHARE = Spread(0.65, 0.5, 1.1)  # of the host's time for a launch that stays
-FUSED_AWAY_HOST_SHARE = Spread(0.1, 0.05, 0.4)  # and for one that is fused into another
+COMPILED_HOST_SHARE = Spread(0.65, 0.55, 0.9)  # of the host's time for a launch that stays
+FUSED_AWAY_HOST_SHARE = Spread(0.1, 0.07, 0.2)  # and for one that is fused into another
 # Attention's time where compiling makes transformers pass a mask. Causal calls took 2.0 to 2.1 times as long. A BERT
 # without a padding mask fell back to the math backend and took 3.8 times, where an encoder in plain torch stays at 1.
 COMPILED_CAUSAL_MASK_SHARE = Spread(2.0, 1.0, 2.9)
 COMPILED_PADDING_MASK_SHARE = Spread(MASK_SLOWDOWN, 1.0, 2.0)
 COMPILED_ENCODER_SHARE = Spread(2.4, 1.0, 3.8)
+UNKNOWN_OP_SPREAD = Spread(1, 0.7, 1.5)  # chosen
 ALREADY_ON_SHARE = 0.2  # of the model's memory-bound time; less is a compiled loss or FlexAttention in an eager model
 LEAST_CONVOLUTION_SHARE = 1 / 300  # of the ops. With fewer, Inductor leaves the layout alone
 
+# Inductor calls torch's own kernels for these, as its lowering.py lists them.
+_NOT_LOWERED = r"^aten::(_?embedding_bag\w*|_cudnn_rnn\w*|sort|topk|_?unique\w*|nonzero|grid_sampler_\w+_backward)$"
 _COMPILED_KERNEL = r"^triton_(poi|per|red|spl|tem|\d|$)"
 COMPILED_REGION = r"^Torch-Compiled Region|^Compiled(Function|FxGraph)"
 
@@ -56,6 +59,7 @@ def fusable_work(step: EditableStep) -> Mask:
     """A library's own kernel is opaque to the compiler."""
     work = step.work
     is_torchs = work.ops_where(lambda kind: kind.name.startswith("aten::")) | (work.call < 0)
+    is_torchs &= ~work.under_op(_NOT_LOWERED)
     return work.is_streaming & is_torchs & step.remains & ~step.made_fused & ~work.kernels_named(_COMPILED_KERNEL)
 
 
@@ -67,6 +71,13 @@ def compile_model(step: EditableStep) -> None:
     if picks_layout and (nchw := find_nchw(step)):
         to_channels_last(step, nchw)
     fused_away = _fuse_chains(step, fusable_work(step))
+    # With no cost model, an op may be fused or not, and its chain's time is a guess.
+    unknown = (
+        step.remains
+        & work.is_streaming
+        & work.ops_where(lambda kind: kind.family == "none" and kind.name.startswith("aten::"))
+    )
+    step.scale(unknown, UNKNOWN_OP_SPREAD)
     step.scale_host(fused_away, FUSED_AWAY_HOST_SHARE)
     step.scale_host(work.in_model & ~fused_away & ~_in_ops_that_sync(work), COMPILED_HOST_SHARE)
     if masks := new_masks(work):
@@ -125,6 +136,8 @@ def _inductor_picks_channels_last(work: StepWork) -> bool:
         image, weight = (kind.inputs.shape(position) for position in image_and_weight(kind))
         if kind.family != "convolution" or min(len(image), len(weight)) < 3:
             return False
+        if len(image) != IMAGE_RANK:  # it lays out only 2-D convolutions
+            return True
         is_grouped = 1 < weight[1] < image[1]
         narrows = 2 * weight[0] <= weight[1] and weight[2] > 1
         return is_grouped or narrows
