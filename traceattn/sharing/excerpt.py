@@ -19,6 +19,7 @@ from traceattn.trace.header import KEPT_KEYS
 from traceattn.trace.reader import Trace
 from traceattn.trace.writer import Mark
 from traceattn.waits.culprits import find_culprits
+from traceattn.waits.threads import QUIET_NS
 
 # The last tells which frames were open before the profile began.
 _ALWAYS = rf"^{re.escape(MODULE_PREFIX)}|{LOADER_FRAME}|{LINEAR_FRAME}|^torch/.*profiler\.py\(\d+\): _?start_trace$"
@@ -29,7 +30,7 @@ def needed_frames(study: Study) -> Rows:
     events, frames, skew_ns = timeline.events, timeline.frames, timeline.clock_skew_ns
     if not len(frames):
         return frames.row
-    rows = [frames.named(_ALWAYS).row]
+    rows = [frames.named(_ALWAYS).row, _frames_that_break_silences(study)]
     places = [timeline.ops.start, timeline.calls.start, timeline.work.place]
     if timeline.has_launches:
         rows.append(host.sync_frames())
@@ -48,6 +49,21 @@ def needed_frames(study: Study) -> Rows:
     ]
     found = np.unique(np.concatenate(rows)).astype(np.int64)
     return found[(found >= 0) & (events.kind[found] == Kind.FRAME)]
+
+
+def _frames_that_break_silences(study: Study) -> Rows:
+    """In long host work, time without any event counts as real, and the rest may be the profiler's doing.
+
+    The first and the last edge of a frame in each slice of `QUIET_NS` leave just the same silences.
+    """
+    host, events, frames = study.host, study.timeline.events, study.host.threads.frames.row
+    edge_ns, frame = np.append(events.start_ns[frames], events.end_ns[frames]), np.tile(frames, 2)
+    long_work = host.loading | host.stalls | host.compiling
+    near = np.flatnonzero(long_work.overlap(edge_ns - QUIET_NS, edge_ns + QUIET_NS) > 0)
+    near = near[np.argsort(edge_ns[near], kind="stable")]
+    in_slice = edge_ns[near] // QUIET_NS
+    is_first, is_last = np.diff(in_slice, prepend=-1) != 0, np.diff(in_slice, append=-1) != 0
+    return frame[near[is_first | is_last]]
 
 
 @dataclass(frozen=True)
