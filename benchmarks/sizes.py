@@ -33,8 +33,8 @@ CASES = {
     "accumulated": ({"batch": 4, "length": 256, "passes": 12}, {"micro-batch": {"batch": 48, "passes": 1}}),
 }
 FILLING = ("decoder", "encoder", "vit", "resnet")  # whose largest batch is tried
-LARGER = (1.0, 1.15, 1.05)  # than the predicted largest batch; the last shows how much room is left
-FILLING_STEPS = 3
+LARGER = (1.0, 1.15, 1.04, 1.08)  # than the predicted largest batch; the last two show how much room is left
+FILLING_STEPS = 4
 
 
 def forked(function, *arguments):
@@ -128,10 +128,11 @@ def table(folders):
 def compared(predicted, real):
     if real is None:
         return f"out of memory | | | | {predicted.peak_memory_mb:,.0f} | {predicted.fits}"
+    peak = "unknown" if predicted.peak_memory_mb is None else f"{predicted.peak_memory_mb / real['peak_mb'] - 1:+.1%}"
     return (
         f"{real['step_ms']:,.1f} | {predicted.step_ms / real['step_ms'] - 1:+.1%} | "
         f"{predicted.step_low_ms:,.0f} to {predicted.step_high_ms:,.0f} | "
-        f"{real['peak_mb']:,.0f} | {predicted.peak_memory_mb / real['peak_mb'] - 1:+.1%} | {predicted.fits}"
+        f"{real['peak_mb']:,.0f} | {peak} | {predicted.fits}"
     )
 
 

@@ -84,8 +84,8 @@ def _from_recording(timeline: Timeline) -> Allocations | None:
     if recording is None or (stored := recording.allocations) is None or not len(ops):
         return None
     try:
-        size_bytes, address, op_id, edges = np.array(
-            [stored.sizes, stored.addresses, stored.op_ids, stored.edges], np.int64
+        size_bytes, block, op_id, edges = np.array(
+            [stored.sizes, stored.blocks, stored.op_ids, stored.edges], np.int64
         )
     except (ValueError, OverflowError):  # damaged
         return None
@@ -102,7 +102,7 @@ def _from_recording(timeline: Timeline) -> Allocations | None:
     row = ops.row[op]
     time_ns = np.maximum.accumulate(np.minimum(events.start_ns[row] + place - ops.start[op], events.end_ns.max()))
     step = np.full(len(op), timeline.host_steps.step_of(events.start_ns[row[[len(row) // 2]]])[0])
-    freed_at, on_cpu = _pair_with_frees(address, size_bytes), timeline.mode == "cpu"
+    freed_at, on_cpu = _pair_with_frees(block, size_bytes), timeline.mode == "cpu"
     total_bytes = _known_total_bytes(size_bytes, freed_at) if on_cpu else stored.before_bytes + np.cumsum(size_bytes)
     if step[0] < 0 or total_bytes.min() < 0 or np.abs(size_bytes).max() >= MOST_BYTES:
         return None

@@ -111,7 +111,9 @@ def _keep_activations(work: StepWork, memory: EditableMemory) -> None:
     stretch = np.searchsorted(stretches.start_ns, blocks.place[recomputed], "right") - 1
     last_born = np.zeros(len(stretches.start_ns))
     np.maximum.at(last_born, stretch, blocks.born[recomputed])
-    saved = recomputed[blocks.freed[recomputed] > last_born[stretch]]
+    # The block's local variables are freed after its last op, but before the backward pass allocates anything.
+    births = np.append(np.sort(blocks.born[in_step]), np.inf)
+    saved = recomputed[blocks.freed[recomputed] > births[np.searchsorted(births, last_born, "right")][stretch]]
     # Each is taken to be born as its pass begins, which is right for the peak at the end of the forward pass.
     in_pass = work.study.passes.latest_at(blocks.time_ns)
     first_born = np.full(len(work.study.passes.each), np.inf)

@@ -73,7 +73,7 @@ class ExtraStep:
             ops = called_ops(roots)
             with optional("the allocations"):
                 if not self._replayed:  # A graph allocates nothing when it is replayed.
-                    self._allocations = LearnedAllocations(roots, ops, on_gpu=bool(gpus_in_use()))
+                    self._allocations = LearnedAllocations(profile, roots, ops, on_gpu=bool(gpus_in_use()))
             self._learn(tracer, ops, live_objects)
         live_objects.clear()  # The list holds this frame's own objects too, and would live on in that cycle.
 

@@ -144,7 +144,7 @@ class StoredAllocations(msgspec.Struct, frozen=True):
 
     before_bytes: int  # allocated when the step began; 0 on the CPU, where torch keeps no total
     sizes: tuple[int, ...]  # in bytes; negative for a free
-    addresses: tuple[int, ...]  # numbered in the order of their first use
+    blocks: tuple[int, ...]  # an allocation and its free have one number
     op_ids: tuple[int, ...]  # `External id`, or -1 for unknown
     edges: tuple[int, ...]
 
