@@ -72,7 +72,8 @@ def base():
 
 
 def events_of(report):
-    return report.memory[["size_mb", "op", "phase", "in_attention"]].astype(str).values.tolist()
+    tensors = report.memory[report.memory.size_mb.abs() > 1e-4]  # Python's numbers are wrapped between two ops
+    return tensors[["size_mb", "op", "phase", "in_attention"]].astype(str).values.tolist()
 
 
 def test_a_recording_has_the_allocations_that_the_profiler_would_see(base):

@@ -16,7 +16,7 @@ from traceattn.replay.editable import EditableStep
 from traceattn.replay.memory import EditableMemory
 from traceattn.replay.study import Study
 from traceattn.replay.work import StepWork
-from traceattn.timeline.intervals import Intervals
+from traceattn.timeline.intervals import Intervals, pick
 from traceattn.trace.events import Mask
 
 # Without checkpointing neither pass runs a Python hook for each saved tensor. From two host-bound models.
@@ -113,12 +113,14 @@ def _keep_activations(work: StepWork, memory: EditableMemory) -> None:
     np.maximum.at(last_born, stretch, blocks.born[recomputed])
     # The block's local variables are freed after its last op, but before the backward pass allocates anything.
     births = np.append(np.sort(blocks.born[in_step]), np.inf)
-    saved = recomputed[blocks.freed[recomputed] > births[np.searchsorted(births, last_born, "right")][stretch]]
-    # Each is taken to be born as its pass begins, which is right for the peak at the end of the forward pass.
-    in_pass = work.study.passes.latest_at(blocks.time_ns)
-    first_born = np.full(len(work.study.passes.each), np.inf)
-    np.minimum.at(first_born, in_pass[in_step], blocks.born[in_step])
-    memory.born[saved] = first_born[in_pass[saved]]
+    is_saved = blocks.freed[recomputed] > births[np.searchsorted(births, last_born, "right")][stretch]
+    memory.share[recomputed[~is_saved]] = 0
+    # The node that recomputes is that of the block's last op, by when the forward pass had made them all.
+    autograd, made = work.timeline.autograd, np.flatnonzero(in_step)
+    origin = pick(autograd.origin, autograd.nodes.innermost(stretches.start_ns))
+    made_ns = pick(work.timeline.events.start_ns, work.timeline.ops.row_at(origin), 0)
+    following = np.minimum(np.searchsorted(blocks.time_ns[made], made_ns), len(made) - 1)
+    memory.born[recomputed] = blocks.born[made[following]][stretch]
 
 
 def _recomputed(work: StepWork) -> Mask:
