@@ -72,8 +72,8 @@ def base():
 
 
 def events_of(report):
-    tensors = report.memory[report.memory.size_mb.abs() > 1e-4]  # Python's numbers are wrapped between two ops
-    return tensors[["size_mb", "op", "phase", "in_attention"]].astype(str).values.tolist()
+    """What happens between two ops is placed at the end of the first, and so may lie in another phase."""
+    return report.memory[["size_mb", "op", "in_attention"]].astype(str).values.tolist()
 
 
 def test_a_recording_has_the_allocations_that_the_profiler_would_see(base):

@@ -9,12 +9,11 @@ from traceattn.comparison.evidence import Evidence
 from traceattn.comparison.ops import MAX_OP_CHANGES
 from traceattn.comparison.reasons import find_reasons
 from traceattn.comparison.records import Basis, CollectiveChange, ComparisonSummary, RankChange, Reason
-from traceattn.quantities import ms, percent, share_of, times
+from traceattn.comparison.throughput import faster_or_slower, rates
+from traceattn.quantities import ms, share_of
 from traceattn.replay.job import Collective
 from traceattn.replay.prediction import Prediction
 from traceattn.report.records import Memory, Summary
-
-PERCENT_UP_TO_RATIO = 1.2  # a larger change reads better as a factor
 
 
 def headline(evidence: Evidence, main: Reason) -> str:
@@ -36,12 +35,6 @@ def changed(before_ms: float, after_ms: float, *, level: bool) -> str:
     if level or not (before_ms and after_ms):
         return f"did not change beyond noise {figures}"
     return f"got {faster_or_slower(before_ms, after_ms)} {figures}"
-
-
-def faster_or_slower(before_ms: float, after_ms: float) -> str:
-    ratio = max(before_ms, after_ms) / min(before_ms, after_ms)
-    amount = percent(ratio - 1) if ratio < PERCENT_UP_TO_RATIO else times(ratio)
-    return f"{amount} {'faster' if after_ms < before_ms else 'slower'}"
 
 
 def rank_changes(base: Summary, new: Summary) -> tuple[RankChange, ...]:
@@ -122,6 +115,7 @@ def explain(evidence: Evidence) -> ComparisonSummary:
         ranks=rank_changes(base, new),
         peak_memory_change_mb=_memory_change_mb(base.memory, new.memory),
         collectives=collective_changes(base, new),
+        throughput=rates(base, new, (before.step_ms, after.step_ms)) if evidence.likeness == "different" else None,
     )
 
 

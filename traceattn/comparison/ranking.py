@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from itertools import pairwise
 
-from traceattn.comparison.compare import advice_for, doubts, explain, faster_or_slower
+from traceattn.comparison.compare import advice_for, doubts, explain
 from traceattn.comparison.evidence import Evidence
 from traceattn.comparison.reasons import find_reasons
 from traceattn.comparison.records import Basis, ComparisonSummary, RankedRun, RankingSummary, SeriesChange
 from traceattn.comparison.sides import common_basis
+from traceattn.comparison.throughput import faster_or_slower
 from traceattn.quantities import counted, ms
 from traceattn.report.records import Summary
 
@@ -34,7 +35,7 @@ def rank_runs(summaries: Sequence[Summary], comparisons: Sequence[ComparisonSumm
     )
     advice, predictions = advice_for(summaries[ranked[0]]) if ranked else ((), ())
     return RankingSummary(
-        verdict=_verdict(runs, summaries, basis),
+        verdict=" ".join(filter(None, [_verdict(runs, summaries, basis), _fastest_per_unit(comparisons)])),
         basis=basis,
         runs=runs,
         changes=_series_changes([summaries[position] for position in sorted(ranked)], basis),
@@ -116,6 +117,17 @@ def _verdict(runs: Sequence[RankedRun], summaries: Sequence[Summary], basis: Bas
     if left_out := [run for run in runs if run.place is None]:
         sentences.append(f"Not ranked, for other work or an unusable trace: {_names(left_out)}.")
     return " ".join(sentences)
+
+
+def _fastest_per_unit(comparisons: Sequence[ComparisonSummary]) -> str | None:
+    """Where the runs are one model at several sizes."""
+    units = {one.throughput.unit for one in comparisons if one.throughput}
+    if len(units) != 1 or not all(one.throughput or _can_be_ranked(one) for one in comparisons):
+        return None
+    speedups = [one.throughput.speedup if one.throughput else one.step_speedup for one in comparisons]
+    best = speedups.index(max(speedups))
+    against = f", {faster_or_slower(speedups[best], 1)} than {comparisons[0].new.source}" if best else ""
+    return f"Per {units.pop()}, {comparisons[best].new.source} is fastest{against}."
 
 
 def _outcome(ranked: Sequence[RankedRun]) -> str:

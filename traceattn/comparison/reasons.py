@@ -2,13 +2,12 @@
 
 import math
 
-from traceattn.comparison import batches, pairing, sides, workload
+from traceattn.comparison import batches, pairing, sides, throughput, workload
 from traceattn.comparison.culprits import describe_culprit, extra_launches, moved_part
 from traceattn.comparison.evidence import Evidence
 from traceattn.comparison.records import Reason
 from traceattn.quantities import WAITING_FOR, counted, figure, gain, label, ms, percent, share_of, times
 from traceattn.replay.scenarios import Scenario
-from traceattn.report.records import Summary
 from traceattn.waits.parts import WAITS_OF_BOUND, WORK_PARTS, Part
 
 SMALL_SHARE = 1 / 3
@@ -19,7 +18,7 @@ FREE_ATTENTION = Scenario({"attention": math.inf})
 
 def find_reasons(evidence: Evidence) -> tuple[Reason, ...]:
     if evidence.likeness == "different":
-        return (_different_workload(evidence.base, evidence.new),)
+        return (_different_workload(evidence),)
     of_attention = _attention_reason(evidence)
     reasons = [of_attention]
     if of_attention.code != "lost-elsewhere":
@@ -33,7 +32,8 @@ def find_reasons(evidence: Evidence) -> tuple[Reason, ...]:
     return tuple(reasons)
 
 
-def _different_workload(base: Summary, new: Summary) -> Reason:
+def _different_workload(evidence: Evidence) -> Reason:
+    base, new = evidence.base, evidence.new
     before, after = pairing.shapes(base), pairing.shapes(new)
     has_sizes = workload.has_sizes(base) and workload.has_sizes(new)
     if not has_sizes and workload.matmuls_differ(base, new):
@@ -50,7 +50,11 @@ def _different_workload(base: Summary, new: Summary) -> Reason:
     else:
         calls = [sum(call.count for call in batches.forward_calls(run)) for run in (base, new)]
         what = f"a step went from {counted(calls[0], 'attention call')} to {counted(calls[1], 'attention call')}"
-    text = f"The runs do not do the same work: {what}. Their times cannot be compared."
+    outcome = "Their times cannot be compared."
+    steps_ms = (evidence.before.step_ms, evidence.after.step_ms)
+    if found := throughput.rates(base, new, steps_ms):
+        outcome = throughput.rates_text(found, evidence.noise.margin_ms / max(steps_ms))
+    text = f"The runs do not do the same work: {what}. {outcome}"
     return Reason(code="different-workload", text=text)
 
 

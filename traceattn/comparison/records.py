@@ -104,6 +104,15 @@ class Reason(Struct, frozen=True, kw_only=True):
     text: str
 
 
+class Rates(Struct, frozen=True, kw_only=True):
+    """Of two runs that differ in size, on one rank."""
+
+    unit: Literal["token", "sample"]
+    base_per_s: float
+    new_per_s: float
+    speedup: float
+
+
 class ComparisonSummary(Struct, frozen=True, kw_only=True):
     schema: int = SCHEMA
     verdict: str
@@ -126,6 +135,7 @@ class ComparisonSummary(Struct, frozen=True, kw_only=True):
     ranks: tuple[RankChange, ...] = ()
     collectives: tuple[CollectiveChange, ...] = ()
     peak_memory_change_mb: float | None = None
+    throughput: Rates | None = None
 
 
 class RankedRun(Struct, frozen=True, kw_only=True):

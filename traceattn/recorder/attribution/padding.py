@@ -9,10 +9,11 @@ import torch
 from traceattn.trace.formats.recording import PaddedBatch
 
 MOST_TENSORS = 256  # of each kind; a step has one for each pass
+_ARGUMENTS = {"embedding": ("input", "padding_idx"), "cross_entropy": ("target", "ignore_index")}
 _MARKS_PADDING = ("src_key_padding_mask", "tgt_key_padding_mask", "key_padding_mask")  # torch's own layers
 
 
-def _is_real(tensor: object) -> bool:
+def _is_real(tensor: Any) -> bool:
     return type(tensor) is torch.Tensor and not tensor.is_meta and not tensor.is_nested
 
 
@@ -21,23 +22,23 @@ class Padding:
 
     def __init__(self) -> None:
         self._masks: dict[int, tuple[torch.Tensor, bool]] = {}  # each with whether it marks the real tokens
-        self._tokens: list[tuple[torch.Tensor, int | None]] = []  # with the embedding's `padding_idx`
-        self._targets: list[tuple[torch.Tensor, int]] = []  # with the loss's `ignore_index`
+        self._tokens: list[tuple[torch.Tensor, Any]] = []  # with the embedding's `padding_idx`
+        self._targets: list[tuple[torch.Tensor, Any]] = []  # with the loss's `ignore_index`
 
     @property
     def watchers(self) -> dict[str, Callable[[FrameType, str], None]]:
         """By the name of the function. A compiled model shows its arguments only to `_wrapped_call_impl`."""
-        return dict.fromkeys(("forward", "_wrapped_call_impl", "embedding", "cross_entropy"), self._on_frame)
+        return dict.fromkeys(("forward", "_wrapped_call_impl", *_ARGUMENTS), self._on_frame)
 
     def _on_frame(self, frame: FrameType, event: str) -> None:
         if event != "call":
             return
         arguments, function = frame.f_locals, frame.f_code.co_name
         if frame.f_globals.get("__name__") == "torch.nn.functional":
-            name, option, held = ("target", "ignore_index", self._targets)
-            if function == "embedding":
-                name, option, held = ("input", "padding_idx", self._tokens)  # type: ignore[assignment]
-            if _is_real(tensor := arguments.get(name)) and not tensor.is_floating_point() and len(held) < MOST_TENSORS:
+            name, option = _ARGUMENTS[function]
+            held = self._tokens if function == "embedding" else self._targets
+            tensor = arguments[name]
+            if _is_real(tensor) and not tensor.is_floating_point() and len(held) < MOST_TENSORS:
                 held.append((tensor, arguments[option]))
             return
         named: Any = arguments.get("kwargs") if function == "_wrapped_call_impl" else arguments
