@@ -60,8 +60,11 @@ class WatchedRun(Report):
             return step_figure(self.run) if kind == "run" else growth_figure(self.run)
         return super().plot(kind, step=step)
 
-    def _document(self, *_: Any) -> Document:
+    def _document(self) -> Document:
         return run_document(self.run, self._trace._document() if self._trace else None)
+
+    def _detailed_document(self) -> Document:
+        return run_document(self.run, self._trace._detailed_document() if self._trace else None)
 
     def _page_document(self) -> Document:
         return run_document(self.run, self._trace._page_document() if self._trace else None)
