@@ -15,6 +15,8 @@ from pathlib import Path
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # so that the runs can be forked from one process
 
+import msgspec
+
 import traceattn
 from traceattn.api.report import advisor_of
 from traceattn.report.outlook import outlook_of
@@ -29,12 +31,12 @@ CASES = {
     "vit": ({"batch": 128}, {"batch=4x": {"batch": 512}}),
     "resnet": ({"batch": 256}, {"batch=0.5x": {"batch": 128}}),
     "checkpointed": ({"batch": 8, "length": 2048}, {"no-recompute": {"recompute": False}}),
-    "padded": ({"batch": 32, "length": 1024}, {"trim-padding": {"trim": True}}),
-    "accumulated": ({"batch": 4, "length": 256, "passes": 12}, {"micro-batch": {"batch": 48, "passes": 1}}),
+    "roberta": ({"batch": 48, "length": 1024}, {"trim-padding": {"trim": True}}),
+    "neox": ({"batch": 4, "length": 384, "passes": 6}, {"micro-batch": {"batch": 24, "passes": 1}}),
 }
 FILLING = ("decoder", "encoder", "vit", "resnet")  # whose largest batch is tried
 LARGER = (1.0, 1.15, 1.04, 1.08)  # than the predicted largest batch; the last two show how much room is left
-FILLING_STEPS = 4
+FILLING_STEPS = 3
 
 
 def forked(function, *arguments):
@@ -54,7 +56,7 @@ def record(name, folder):
         "step_ms": report.to_dict()["step_ms"]["true"],
         "peak_mb": report.to_dict()["memory"]["peak_mb"],
         "advice": [finding.fix for finding in report.findings if finding.kind == "advice"],
-        "predicted": {one: [(found := report.what_if(one)).step_ms, found.peak_memory_mb] for one in scenarios},
+        "predicted": {one: msgspec.to_builtins(report.what_if(one)) for one in scenarios},
         "largest_batch": largest and [largest.size, largest.step_ms, largest.peak_memory_mb],
     }
 
@@ -91,11 +93,11 @@ def measure(folder):
     def note(name, key, value):
         results.setdefault(name, {})[key] = value
         (folder / "results.json").write_text(json.dumps(results, indent=1))
-        print(f"{time.monotonic() - began:4.0f} s", name, key, json.dumps(value), flush=True)
+        print(f"{time.monotonic() - began:4.0f} s", name, key, json.dumps(value)[:120], flush=True)
 
     for name in CASES:
         note(name, "recorded", forked(record, name, folder))
-    for name in ("padded", "accumulated"):
+    for name in ("roberta", "neox"):
         ((scenario, changed),) = CASES[name][1].items()
         note(name, scenario, forked(run, name, CASES[name][0] | changed, 16, 16))
     for larger in LARGER:

@@ -7,6 +7,7 @@ import torch._dynamo  # optimizers import it, which would take seconds in each f
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
+from transformers import GPTNeoXConfig, GPTNeoXForCausalLM, RobertaConfig, RobertaForSequenceClassification
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = torch.device("cuda" if ON_GPU else "cpu")
@@ -22,12 +23,12 @@ class Block(nn.Module):
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
-    def forward(self, x, keys=None):
+    def forward(self, x):
         q, k, v = self.qkv(self.norms[0](x)).unflatten(-1, (3, -1, HEAD_DIM)).permute(2, 0, 3, 1, 4)
         if self.by_hand:
             mixed = (q @ k.transpose(-2, -1) * HEAD_DIM**-0.5).softmax(-1) @ v
         else:
-            mixed = functional.scaled_dot_product_attention(q, k, v, keys, is_causal=self.causal)
+            mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=self.causal)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(self.norms[1](x))
 
@@ -42,12 +43,11 @@ class Transformer(nn.Module):
         self.blocks = nn.ModuleList(Block(width, causal=causal, by_hand=by_hand) for _ in range(layers))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, classes, bias=False)
 
-    def forward(self, inputs, targets, attention_mask=None):
+    def forward(self, inputs, targets):
         x = self.embed(inputs)
         x = x.flatten(2).transpose(1, 2).float() if x.dim() == 4 else x
-        keys = None if attention_mask is None else attention_mask[:, None, None]
         for block in self.blocks:
-            x = checkpoint(block, x, keys, use_reentrant=False) if self.recompute else block(x, keys)
+            x = checkpoint(block, x, use_reentrant=False) if self.recompute else block(x)
         x = self.norm(x).flatten(0, 1) if self.causal else self.norm(x[:, 0])
         if not self.chunks:
             return self.summed_loss(x, targets.flatten()) / targets.numel()
@@ -81,8 +81,25 @@ class ResNet(nn.Module):
         return functional.cross_entropy(self.head(self.body(images).mean((2, 3))), targets)
 
 
+class FromTransformers(nn.Module):
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, tokens, labels, mask=None):
+        return self.model(input_ids=tokens, attention_mask=mask, labels=labels).loss
+
+
 def model_of(name, **options):
     """On the CPU they are tiny, to try the script out."""
+    layers, width = (8, 768) if ON_GPU else (1, HEAD_DIM)
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "num_attention_heads": width // HEAD_DIM}
+    sizes |= {"intermediate_size": 4 * width, "vocab_size": 32000, "use_cache": False}
+    if name == "roberta":
+        config = RobertaConfig(**sizes, max_position_embeddings=1026, num_labels=8)
+        return FromTransformers(RobertaForSequenceClassification(config))
+    if name == "neox":
+        return FromTransformers(GPTNeoXForCausalLM(GPTNeoXConfig(**sizes)))
     if name == "resnet":
         return ResNet(*(((96, 192, 384, 768), 4) if ON_GPU else ((4, 8), 1))).to(memory_format=torch.channels_last)
     layers, width, vocabulary, classes, usual = {
@@ -90,8 +107,6 @@ def model_of(name, **options):
         "encoder": (12, 768, 30528, 8, {"by_hand": True}),
         "vit": (12, 768, 0, 1000, {}),
         "checkpointed": (8, 1280, 8192, 8192, {"causal": True, "recompute": True}),
-        "padded": (10, 1024, 30528, 8, {}),
-        "accumulated": (8, 640, 16384, 16384, {"causal": True}),
     }[name]
     if not ON_GPU:
         layers, width, vocabulary, classes = 1, HEAD_DIM, min(vocabulary, 100), 100
@@ -103,13 +118,13 @@ def batches_of(name, model, batch, length, trim):
     if length is None:
         images = torch.randn(batch, 3, *[224 if ON_GPU else 32] * 2)
         return [(images.to(memory_format=torch.channels_last) if name == "resnet" else images, labels)]
-    tokens = torch.randint(model.embed.num_embeddings, (batch, length))
-    if name != "padded":
-        return [(tokens, tokens.roll(-1, 1) if model.causal else labels)]
+    tokens = torch.randint(2, 8192 if ON_GPU else 100, (batch, length))
+    if name != "roberta":
+        return [(tokens, tokens if name == "neox" or model.causal else labels)]
     batches = []
-    for real in (torch.randn(PADDED_BATCHES, batch) * 0.35).exp().mul(length / 5).long().clamp(1, length):
+    for real in (torch.randn(PADDED_BATCHES, batch) * 0.35).exp().mul(length / 4).long().clamp(1, length):
         kept = min(-(-int(real.max()) // 64) * 64, length) if trim else length
-        batches.append((tokens[:, :kept].contiguous(), labels, torch.arange(kept) < real[:, None]))
+        batches.append((tokens[:, :kept].contiguous(), labels, (torch.arange(kept) < real[:, None]).long()))
     return batches
 
 

@@ -14,9 +14,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy
+
 STEP_S = 0.02
 TURN_S = 0.5
-BETWEEN_SNAPS_S = 6.0
+BETWEEN_SNAPS_S, SNAP_S = 5.0, 3.0
 TRACEATTN = [sys.executable, "-m", "traceattn"]
 
 
@@ -110,7 +112,7 @@ def train_until(stop_file):
 
 
 def snaps(folder):
-    """Host-bound jobs side by side, each snapped twice."""
+    """Host-bound jobs side by side, each snapped twice. The last is not, and shows how the machine drifts."""
     import traceattn
 
     def job(place, flags):
@@ -121,7 +123,10 @@ def snaps(folder):
                     time.sleep(0.2)
                 for _ in range(2):
                     time.sleep(BETWEEN_SNAPS_S)
-                    subprocess.run([*TRACEATTN, "snap", out, "--timeout", "15", *flags], stdout=sys.stderr)
+                    if flags is None:
+                        time.sleep(SNAP_S)
+                    else:
+                        subprocess.run([*TRACEATTN, "snap", out, "--timeout", "15", *flags], stdout=sys.stderr)
                 time.sleep(BETWEEN_SNAPS_S)
                 stop.touch()
                 process.wait(10)
@@ -130,8 +135,8 @@ def snaps(folder):
         return out, flags, process.returncode
 
     Path(folder).mkdir(parents=True)
-    with ThreadPoolExecutor(4) as pool:
-        jobs = list(pool.map(job, range(4), [[], ["--detach"]] * 2))
+    with ThreadPoolExecutor(5) as pool:
+        *jobs, (unsnapped, _, _) = pool.map(job, range(5), [*[[], ["--detach"]] * 2, None])
     print("| Snap | Before, ms | After one | After two | Kernels in each trace | Exit |\n|---|---|---|---|---|---|")
     for out, flags, status in jobs:
         taken = traceattn.load(out).run.snaps
@@ -139,6 +144,9 @@ def snaps(folder):
         after = " | ".join(f"{(snap.step_after_ms or float('nan')) / before_ms - 1:+.0%}" for snap in taken)
         kernels = ", ".join(str(len(traceattn.load(out / snap.folder).kernels)) for snap in taken)
         print(f"| {' '.join(flags) or 'plain'} | {before_ms:.1f} | {after} | {kernels} | {status} |")
+    steps_ms = [window.step_ms for window in traceattn.load(unsnapped).run.windows]
+    before_ms, *later_ms = (statistics.fmean(part) for part in numpy.array_split(steps_ms, 3))
+    print(f"| none | {before_ms:.1f} | {' | '.join(f'{one / before_ms - 1:+.0%}' for one in later_ms)} | | |")
 
 
 def million(folder):

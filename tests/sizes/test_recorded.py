@@ -37,12 +37,12 @@ class Model(nn.Module):
         return self.head(x)
 
 
-def record(*, batch=4, length=WIDTH, passes=1, real=None, shown_by=None, memory=False, **options):
+def record(*, batch=4, length=WIDTH, passes=1, real=None, shown_by=None, memory=False, device="cpu", **options):
     torch.manual_seed(0)
-    model = Model(padding_idx=0 if shown_by == "token" else None, **options)
+    model = Model(padding_idx=0 if shown_by == "token" else None, **options).to(device)
     optimizer = torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9)
-    is_real = torch.arange(length) < torch.tensor(real or [length] * batch)[:, None]
-    tokens = torch.randint(1, VOCABULARY, (batch, length)) * is_real
+    is_real = (torch.arange(length) < torch.tensor(real or [length] * batch)[:, None]).to(device)
+    tokens = torch.randint(1, VOCABULARY, (batch, length), device=device) * is_real
     targets = tokens.masked_fill(~is_real, -100) if shown_by == "targets" else tokens
     mask = is_real.long() if shown_by == "mask" else None
 
@@ -108,6 +108,19 @@ def test_frees_outside_ops_are_found_though_torchs_tree_lacks_them_on_a_gpu(base
 )
 def test_the_peak_at_another_size(base, scenario, settings, tolerance):
     assert_predicts_peak(base, scenario, record(**settings), tolerance)
+
+
+@pytest.mark.gpu
+def test_the_peak_on_a_gpu_and_whether_it_fits():
+    report = record(batch=64, length=128, real=[40] * 64, shown_by="mask", device="cuda")
+    for scenario, settings in (
+        ("batch=3x", {"batch": 192, "length": 128}),
+        ("length=4x", {"batch": 64, "length": 512}),
+    ):
+        assert_predicts_peak(report, scenario, record(**settings, device="cuda"), 0.05)
+        assert report.what_if(scenario).fits is True
+    assert report.what_if(length="64x").fits is False  # each layer's scores take 137 GB
+    assert report.what_if("trim-padding").peak_memory_mb == report.what_if(length=40).peak_memory_mb
 
 
 def test_the_peak_without_checkpointing(base):

@@ -84,9 +84,7 @@ def _from_recording(timeline: Timeline) -> Allocations | None:
     if recording is None or (stored := recording.allocations) is None or not len(ops):
         return None
     try:
-        size_bytes, block, op_id, edges = np.array(
-            [stored.sizes, stored.blocks, stored.op_ids, stored.edges], np.int64
-        )
+        size_bytes, block, op_id, edges = np.array([stored.sizes, stored.blocks, stored.op_ids, stored.edges], np.int64)
     except (ValueError, OverflowError):  # damaged
         return None
     op = np.where(op_id >= 0, lookup(events.external_id[ops.row], op_id), -1)
