@@ -16,8 +16,6 @@ def significant(value: float, digits: int) -> float:
     return round(value, digits - 1 - math.floor(math.log10(abs(value))))
 
 
-NEARLY_NO_GAIN, MOST_GAIN_IN_PERCENT = 0.05, 10  # "1.0x" would hide a small gain
-
 PART_LABELS = {
     "wait_host": "waiting for host",
     "wait_sync": "waiting after syncs",
@@ -73,6 +71,10 @@ def size(size_bytes: float) -> str:
     return f"{size_bytes:.0f} B"
 
 
+def megabytes(size_mb: float) -> str:
+    return size(size_mb * 1e6)
+
+
 def percent(share: float) -> str:
     return f"{share:.0%}" if abs(share) >= 0.0195 or abs(share) < 0.0005 else f"{share:.1%}"
 
@@ -81,20 +83,14 @@ def times(ratio: float) -> str:
     return f"{ratio:.2f}x" if ratio < 9.995 else f"{ratio:,.0f}x"
 
 
-def gain(share: float) -> str:
-    """A speed-up minus one, as a percentage while that is easy to read."""
-    return percent(max(share, 0)) if share < 1 else f"{share + 1:,.1f}x"
+def speedup(gain: float) -> str:
+    """From a speed-up minus one. A predicted one has no more digits than it can stand for."""
+    ratio = 1 + gain
+    return f"{ratio:.1f}x" if 1.995 <= ratio < 9.95 else times(ratio)
 
 
-def gain_range(low: float, high: float) -> str:
-    """Both ends in one unit."""
-    if gain(low) == gain(high):
-        return gain(high)
-    if high < 1:
-        return f"{gain(low)} to {gain(high)}"
-    if low < NEARLY_NO_GAIN and high < MOST_GAIN_IN_PERCENT:
-        return f"{gain(low)} to {percent(high)}"
-    return f"{max(low, 0) + 1:,.1f}x to {gain(high)}"
+def speedup_range(low: float, high: float) -> str:
+    return speedup(high) if speedup(low) == speedup(high) else f"{speedup(low)} to {speedup(high)}"
 
 
 def number(count: float) -> str:

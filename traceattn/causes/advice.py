@@ -8,10 +8,10 @@ import msgspec
 
 from traceattn.causes.advisor import Advisor
 from traceattn.causes.cause import Absent, Cause, Match, Words
-from traceattn.causes.finding import BEST_COMBINATION, Finding, predicted_gain
+from traceattn.causes.finding import BEST_COMBINATION, Finding, outcome
 from traceattn.causes.frameworks import call_text
 from traceattn.causes.registry import CAUSES, exclude_each_other, scenario_of
-from traceattn.quantities import lower_first, ms, size
+from traceattn.quantities import lower_first, size
 from traceattn.replay.scenarios import Scenario
 
 WORTHWHILE_GAIN = 0.02  # chosen: about what two runs of one script differ by
@@ -55,11 +55,7 @@ def _find(advisor: Advisor, cause: Cause[Any], after: Sequence[str] = ()) -> Fou
     if elsewhere := [match.location.text for match in matches[1:] if match.location.text]:
         words = replace(words, evidence=f"{words.evidence} The same holds for {', '.join(elsewhere)}.")
     if after:
-        words = replace(
-            words,
-            title=f"With {' + '.join(after)}, {lower_first(words.title)}",
-            change=" + ".join([*after, cause.name]),
-        )
+        words = replace(words, title=f"With {' + '.join(after)}, {lower_first(words.title)}")
     if cause.saves_only_memory:
         note = Finding(code=cause.code, kind="note", text=words.evidence, title=words.title, table=words.table)
         return Found(cause, msgspec.structs.replace(note, fix=cause.name, lines=words.lines, cost=cause.cost))
@@ -90,9 +86,12 @@ def _finding(advisor: Advisor, cause: Cause[Any], scenario: Scenario, match: Mat
     if not advisor.study.step.is_true:
         gain = prediction.gain_low if cause.may_be_the_profilers else advisor.rough_gain(scenario)
     insists = cause.comes_first or (match.is_largest_wait and prediction.gain_high >= WORTHWHILE_GAIN)
+    change = "The change" if cause.is_fix or not cause.removes_waiting else "Ending all such waiting"
+    if len(scenario.fixes) > 1:
+        change = f"Together, {' + '.join(scenario.fixes)}"
     return msgspec.structs.replace(
         finding,
-        text=f"{text} {words.change} would gain {predicted_gain(prediction)}.",
+        text=f"{text} {change} {outcome(prediction, step_is_true=advisor.study.step.is_true)}.",
         kind="advice" if (insists or gain >= WORTHWHILE_GAIN) and not match.is_only_a_note else "note",
         scenario=scenario.text,
         gain=gain,
@@ -148,11 +147,10 @@ def _combined(advisor: Advisor, advice: Sequence[Found]) -> list[Finding]:
     if prediction.gain is None:
         return []
     together = " + ".join(chosen)
-    outcome = "gain" if prediction.step_ms is None else f"make the step {ms(prediction.step_ms)}:"
     combination = Finding(
         code=BEST_COMBINATION,
         kind="note",
-        text=f"Together, {together} would {outcome} {predicted_gain(prediction)}.",
+        text=f"Together, {together} {outcome(prediction, step_is_true=advisor.study.step.is_true)}.",
         title=f"Together: {together}",
         scenario=prediction.scenario,
         gain=gain,

@@ -74,7 +74,6 @@ class Words:
     evidence: str  # whole sentences, with the measurement and the remedy
     lines: tuple[str, ...] = ()  # code that makes the change
     in_any_framework: bool = False  # the lines hold even where the framework has an argument for the usual case
-    change: str = "It"  # the subject of "... would gain"
     code: str | None = None  # of the finding, where it is not the cause's usual one
     table: str = "kernels"  # the DataFrame that holds the rows behind it
     where: Filter = field(default_factory=dict)

@@ -4,15 +4,14 @@ from typing import Literal
 
 from msgspec import Struct
 
-from traceattn.quantities import gain, gain_range, percent
+from traceattn.quantities import speedup, speedup_range
 from traceattn.replay.prediction import Prediction
 
 # A doubt undermines the verdict, advice is something to change, and a note is neither. They are shown in this order.
 FindingKind = Literal["doubt", "advice", "note"]
 # A range of gains is wide if it spans this much, and this share of the likeliest gain.
 WIDE_RANGE_GAIN, WIDE_RANGE_SHARE = 0.03, 0.6
-LEAST_SHOWN_SHARE = 0.0005
-_GAIN_OF = {"gpu-work": " in GPU time", "sample": " per sample", "token": " per token"}
+_SUBJECTS = {"step": "the step", "gpu-work": "the GPU's work", "sample": "each sample", "token": "each token"}
 BEST_COMBINATION = "best-combination"  # the code of the note that predicts several fixes together
 
 
@@ -37,17 +36,28 @@ class Finding(Struct, frozen=True, kw_only=True):
         return "\n".join("".join(char if char.isprintable() else "\ufffd" for char in line) for line in lines)
 
 
-def predicted_gain(prediction: Prediction) -> str:
-    """The likeliest gain, or the range where one figure would claim too much."""
-    return _gain_or_range(prediction) + _GAIN_OF.get(prediction.gain_of, "")
+def what_speeds_up(prediction: Prediction) -> str:
+    return _SUBJECTS[prediction.gain_of]
 
 
-def _gain_or_range(prediction: Prediction) -> str:
+def predicted_speedup(prediction: Prediction) -> str:
+    """The likeliest speed-up, or the range where one figure would claim too much."""
     likeliest, low, high = prediction.gain, prediction.gain_low, prediction.gain_high
     if likeliest is None or low is None or high is None:
-        return "an unknown amount"
-    if likeliest < -LEAST_SHOWN_SHARE:
-        # A likely loss that may also be a real gain is not stated as if certain.
-        return f"{percent(low)} to {percent(high)}" if high > WIDE_RANGE_GAIN else percent(likeliest)
-    is_wide = high - low > max(WIDE_RANGE_GAIN, WIDE_RANGE_SHARE * likeliest)
-    return gain_range(low, high) if is_wide else gain(likeliest)
+        return "an unknown number of times"
+    if likeliest < 0:
+        is_wide = high > WIDE_RANGE_GAIN  # a likely loss that may also be a real gain
+    else:
+        is_wide = high - low > max(WIDE_RANGE_GAIN, WIDE_RANGE_SHARE * likeliest)
+    return speedup_range(low, high) if is_wide else speedup(likeliest)
+
+
+def outcome(prediction: Prediction, *, step_is_true: bool) -> str:
+    """Such as "would make the step 1.29x as fast". Without a true step, no one figure of the range is likeliest."""
+    likeliest, low, high = prediction.gain or 0, prediction.gain_low or 0, prediction.gain_high or 0
+    start, whole_range = f"would make {what_speeds_up(prediction)}", speedup_range(low, high)
+    if not (step_is_true or prediction.gain_of == "gpu-work"):
+        return f"{start} {whole_range} as fast"
+    if predicted_speedup(prediction) == speedup(likeliest):
+        return f"{start} {speedup(likeliest)} as fast"
+    return f"{start} about {speedup(likeliest)} as fast ({whole_range})"

@@ -6,7 +6,7 @@ from traceattn.comparison import batches, pairing, sides, throughput, workload
 from traceattn.comparison.culprits import describe_culprit, extra_launches, moved_part
 from traceattn.comparison.evidence import Evidence
 from traceattn.comparison.records import Reason
-from traceattn.quantities import WAITING_FOR, counted, figure, gain, label, ms, percent, share_of, times
+from traceattn.quantities import WAITING_FOR, counted, figure, label, ms, percent, share_of, speedup, times
 from traceattn.replay.scenarios import Scenario
 from traceattn.waits.parts import WAITS_OF_BOUND, WORK_PARTS, Part
 
@@ -169,7 +169,8 @@ def _ceiling(evidence: Evidence) -> str:
     measured = share_of(-evidence.step_change_ms, evidence.after.step_ms)
     if most is None or (evidence.noise.significant and measured > most):
         return ""
-    return f", so even a free attention would gain {'' if evidence.basis == 'true' else 'at most '}{gain(most)}"
+    at_most = "" if evidence.basis == "true" else "at most "
+    return f", so even a free attention would make it {at_most}{speedup(most)} as fast"
 
 
 def _host_cost(evidence: Evidence) -> str:

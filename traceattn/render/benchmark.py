@@ -1,7 +1,7 @@
 """The layout of a benchmark."""
 
 from traceattn.benchmark.records import BenchRow, BenchSummary
-from traceattn.quantities import counted, figure, ms, percent, share_of
+from traceattn.quantities import counted, figure, ms, percent, share_of, speedup
 from traceattn.render.document import (
     Cell,
     Document,
@@ -91,14 +91,14 @@ def _timings(rows: list[BenchRow], on_cpu: bool) -> Table:
 
 def _predictions(result: BenchSummary) -> Table:
     return Table(
-        ["backend", "attention", "step", "range", "gain"],
+        ["backend", "attention", "step", "range", "speed-up"],
         [
             [
                 one.backend,
                 number_cell(one.attention_ms, ms),
                 number_cell(one.prediction.step_ms, ms),
                 _step_range(one.prediction),
-                number_cell(one.prediction.gain, percent),
+                number_cell(one.prediction.gain, speedup),
             ]
             for one in result.predictions
         ],

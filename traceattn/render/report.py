@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from traceattn.attention.kernel_names import short_name
 from traceattn.causes.finding import BEST_COMBINATION
-from traceattn.quantities import counted, ms, percent
+from traceattn.quantities import counted, figure, megabytes, ms, percent, significant
 from traceattn.render.document import Block, Document, Section, Table, findings_list, sections
 from traceattn.render.sections.attention import (
     attention_blocks,
@@ -23,7 +23,7 @@ from traceattn.render.sections.ops import kernel_rows, roofline_blocks
 from traceattn.render.sections.sizes import sizes_blocks
 from traceattn.report.catalogue import Catalogue
 from traceattn.report.outlook import Outlook
-from traceattn.report.records import Call, Summary
+from traceattn.report.records import Call, Memory, Summary, Throughput
 
 MAX_CALLS = 8
 FIRST_CALLS = 3
@@ -102,15 +102,13 @@ def _brief_attention(longest: Sequence[Call]) -> list[Block]:
 def _last_line(summary: Summary) -> str:
     details = "Add --details for the evidence and all else."
     if any(finding.fix for finding in summary.findings if finding.kind == "advice"):
-        return f"Measure the fixes on your script with `traceattn try train.py`. {details}"
+        return f"Get a measured patch with `traceattn try train.py`. {details}"
     return details
 
 
 def _context(summary: Summary) -> str:
     times = summary.step_ms
-    step = f"{ms(times.traced)} per step under the profiler"
-    if times.true is not None:
-        step = f"{ms(times.true)} per step ({ms(times.traced)} under the profiler)"
+    step = f"{ms(times.traced)} per step under the profiler" if times.true is None else f"{ms(times.true)} per step"
     bound = {"unknown": "bound unknown", "mixed": "partly device-bound"}.get(summary.bound, f"{summary.bound}-bound")
     busy_includes_waiting = summary.bound in ("communication", "transfer") or (
         summary.bound == "mixed" and any(finding.code == "exposed-transfer" for finding in summary.findings)
@@ -122,11 +120,25 @@ def _context(summary: Summary) -> str:
         [
             summary.environment.device,
             *rank,
-            counted(summary.steps, "step"),
             step,
+            *_throughput(summary.throughput),
+            *_peak_memory(summary.memory),
             "op time" if summary.time_basis == "op" else bound,
         ]
     )
+
+
+def _throughput(throughput: Throughput) -> list[str]:
+    if throughput.tokens_per_s:
+        return [f"{figure(significant(throughput.tokens_per_s, 3))} tokens/s"]
+    return [f"{figure(significant(throughput.samples_per_s, 3))} samples/s"] if throughput.samples_per_s else []
+
+
+def _peak_memory(memory: Memory) -> list[str]:
+    if not memory.peak_mb or memory.peak_is_partial:
+        return []
+    of_what = f"of {megabytes(memory.capacity_mb)}" if memory.capacity_mb else "at the peak"
+    return [f"{megabytes(memory.peak_mb)} {of_what}"]
 
 
 def _environment(summary: Summary) -> Table:
@@ -136,6 +148,8 @@ def _environment(summary: Summary) -> Table:
         "peak from": environment.peak_source,
         "rank": environment.world_size and f"{environment.rank} of {environment.world_size}",
         "profiler options": ", ".join(environment.profiler_options),
+        "steps": summary.steps,
+        "traced step": ms(summary.step_ms.traced),
         "true step": summary.step_ms.true_source,
     } | {name: version for name, version in environment.versions.items() if name != "gpu"}
     return Table(["", "value"], [[name, str(value)] for name, value in rows.items() if value])

@@ -18,7 +18,7 @@ class BudgetRow(Struct, frozen=True):
 
 
 def budget_rows(summary: Summary, most_parts: int | None = None) -> list[BudgetRow]:
-    """In the budget's own order. Attention has a row wherever its time is known."""
+    """In the budget's own order. Attention has a row wherever its time is known, and so has the largest traced part."""
     traced_ms = summary.budget_ms
     best_ms = summary.true_budget_ms or traced_ms
     whole_ms, traced_whole_ms = sum(best_ms.values()), sum(traced_ms.values())
@@ -31,6 +31,9 @@ def budget_rows(summary: Summary, most_parts: int | None = None) -> list[BudgetR
         or (part == "attention" and has_attention)
     ]
     shown = sorted(large, key=lambda part: (part != "attention", -best_ms[part]))[:most_parts]
+    # The profiler's waiting for the host is often small in the true step, and the largest part of the traced one.
+    largest_traced = max(large, key=traced_ms.__getitem__, default=None)
+    shown += [largest_traced] if largest_traced else []
     groups: dict[Part | None, list[Part]] = {part: [part] for part in best_ms if part in shown}
     if rest := [part for part in best_ms if part not in shown and (best_ms[part] or traced_ms[part])]:
         groups[None] = rest

@@ -1,11 +1,11 @@
-"""The sentences that open a report: attention's share, what a faster one would gain, and the best fix."""
+"""The sentences that open a report: the first thing to change, attention's share, and what a faster one would gain."""
 
 import math
 from collections.abc import Sequence
 
 from traceattn.causes.advisor import Advisor
-from traceattn.causes.finding import Finding, predicted_gain
-from traceattn.quantities import WAITING_FOR, lower_first, percent, share_of
+from traceattn.causes.finding import Finding, outcome, predicted_speedup, what_speeds_up
+from traceattn.quantities import WAITING_FOR, percent, share_of
 from traceattn.replay.scenarios import Scenario
 from traceattn.replay.study import Study
 from traceattn.replay.wait_sizes import wait_sizes
@@ -25,12 +25,15 @@ def write_verdict(advisor: Advisor, attention: AttentionSummary, findings: Seque
     if any(finding.code == "unexplained-idle" for finding in findings):
         # Gains are shares of a step that the trace largely does not show.
         return _attention_share(study, attention)
-    sentences = (
-        _attention_share(study, attention),
-        _attention_gain(advisor, attention),
-        _transfer_share(study),
-        _best_fix(advisor, findings),
-    )
+    on_attention = [_attention_share(study, attention), _attention_gain(advisor, attention)]
+    first = next((finding for finding in findings if finding.kind == "advice"), None)
+    if first is None:
+        headroom = [finding.text for finding in findings if finding.code == "near-hardware"]
+        sentences = [*on_attention, _transfer_share(study), *headroom]
+    elif attention.calls and (advisor.predict(STANDARD_SCENARIOS[0]).gain_low or 0) > (first.gain or 0):
+        sentences = [*on_attention, _transfer_share(study), _advice(advisor, first)]
+    else:
+        sentences = [_transfer_share(study), _advice(advisor, first), *on_attention]
     return " ".join(filter(None, sentences))
 
 
@@ -70,7 +73,10 @@ def _attention_gain(advisor: Advisor, attention: AttentionSummary) -> str | None
         because = f", because the GPU mostly waits for {waits_for}"
     elif study.true_budget_ms and saved_share < HOST_LIMIT_SHARE * attention.share_of_step:
         because = ", as the GPU would then wait longer"
-    return f"Twice as fast would gain {predicted_gain(twice)}; free would gain {predicted_gain(free)}{because}."
+    return (
+        f"Doubling its speed would make {what_speeds_up(twice)} {predicted_speedup(twice)} as fast, and a free "
+        f"attention {predicted_speedup(free)}{because}."
+    )
 
 
 def _waits_for_transfers(study: Study) -> bool:
@@ -86,13 +92,10 @@ def _transfer_share(study: Study) -> str | None:
     return f"For {percent(share)} of the {step} the GPU only copies to or from the CPU."
 
 
-def _best_fix(advisor: Advisor, findings: Sequence[Finding]) -> str | None:
-    best = next((finding for finding in findings if finding.kind == "advice"), None)
-    if best is None:
-        return next((finding.text for finding in findings if finding.code == "near-hardware"), None)
-    if best.title is None or best.scenario is None:
+def _advice(advisor: Advisor, first: Finding) -> str | None:
+    if first.title is None or first.scenario is None:
         return None
-    prediction = advisor.predicted(best.scenario)
+    prediction = advisor.predicted(first.scenario)
     if prediction.gain is None:
         return None
-    return f"The best fix would gain {predicted_gain(prediction)}: {lower_first(best.title)}."
+    return f"{first.title}. That {outcome(prediction, step_is_true=advisor.study.step.is_true)}."

@@ -34,7 +34,6 @@ class AllocatorStall(Cause[Match]):
         return Words(
             title=f"Stop the calls of {' and '.join(list(counts)[:2]) or 'the allocator'} in the step",
             evidence=f"The step waits {ms(waiting_ms)} for {calls}{where}. After warm-up that means {cause}.",
-            change="No such wait",
             table="waits",
             where={"cause": ("wait_allocator",)},
         )

@@ -34,7 +34,6 @@ class AsyncLaunch(Cause[Match]):
             evidence=f"{counted(count, 'launch', 'launches')} per step return only when their kernel has ended, so the "
             "host and the GPU never work at once. That is what CUDA_LAUNCH_BLOCKING=1 does; keep it for debugging.",
             lines=self.lines,
-            change="Unsetting it",
             table="waits",
             where={"cause": ("wait_host",)},
         )

@@ -15,9 +15,8 @@ from traceattn.replay.editable import EditableStep
 from traceattn.replay.study import Study
 from traceattn.timeline.categories import Category
 
-OTHER_OPS_SPREAD = Spread(
-    1, 0.9, 1.1
-)  # chosen: every other op on images gets another kernel too, which is not modelled
+# Chosen: every other op on images gets another kernel too, which is not modelled.
+OTHER_OPS_SPREAD = Spread(1, 0.9, 1.1)
 GROUP_NORM_CHANNELS_LAST_SHARE = Spread(4, 2, 5)  # it has no such kernel, so every tensor is copied there and back
 
 

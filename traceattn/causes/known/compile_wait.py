@@ -27,7 +27,6 @@ class CompileWait(Cause[Match]):
         return Words(
             title=kind.title,
             evidence=f"The step waits {ms(wait_sizes(study).ms[Wait.COMPILE])} for {kind.what}. {kind.remedy}",
-            change="No such wait",
             table="waits",
             where={"cause": ("wait_compile",)},
         )

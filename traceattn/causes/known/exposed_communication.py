@@ -31,7 +31,6 @@ class ExposedCommunication(Cause[Match]):
             evidence=f"{ms(wait_sizes(study).ms[Wait.COMMUNICATION])} of communication is not hidden behind "
             "computation, waiting for slower ranks included. Send less or less often, as with gradient accumulation, "
             "or give each rank more to compute.",
-            change="None exposed",
             where={"category": ("communication",)},
         )
 

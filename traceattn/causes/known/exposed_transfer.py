@@ -54,7 +54,6 @@ class ExposedTransfer(Cause[Copying]):
             title=_title(largest, computing_ms) if stands_for_all else "Copy less between the CPU and the GPU",
             evidence=f"The GPU waits {ms(exposed_ms)} per step for copies that no kernel hides"
             f"{':' if are_all_listed else ', above all'} {evidence}. {remedies}",
-            change="No such wait",
             where={"kernel": tuple(dict.fromkeys(one.name for one in groups))},
         )
 

@@ -109,7 +109,6 @@ class NoStall(Cause[Stalling]):
         return Words(
             title=_title(stall, stands_for_all),
             evidence=f"The {waiter} waits {ms(waiting_ms)} per step for {what}. {_remedy(study, stall)}",
-            change="No such wait" if stands_for_all else "No stall at all",
             table="waits",
             where={"cause": ("wait_host",)},
         )

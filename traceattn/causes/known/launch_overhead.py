@@ -23,7 +23,8 @@ class Graphs(Cause[Match]):
     That needs fixed shapes, static input buffers and a step without syncs, so it is a rewrite."""
 
     name, code = "graphs", "launch-overhead"
-    lines = ("with torch.cuda.graph(graph): train_step(static_batch)  # then graph.replay() in each step",)
+    cost = "a rewrite of the loop"
+    lines = ("with torch.cuda.graph(graph): train_step(static_batch)", "graph.replay()")
     removes_waiting, may_be_the_profilers, needs_rewrite = True, True, True
 
     def detect(self, step: EditableStep) -> list[Match] | Absent:
@@ -75,7 +76,6 @@ def launch_words(study: Study, title: str, remedy: str) -> Words:
         evidence=f"{'The' if study.step.is_true else 'In the trace the'} GPU waits {ms(waiting_ms)} for the host, "
         f"which issues {_issued(study)} per step; most of the wait is in "
         f"{max(by_phase_ms, key=by_phase_ms.__getitem__)}. {remedy}",
-        change="No launch cost",
         table="waits",
         where={"cause": ("wait_host",)},
     )

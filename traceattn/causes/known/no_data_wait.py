@@ -43,7 +43,6 @@ class NoDataWait(Cause[Match]):
             title=title,
             evidence=f"The step waits {ms(wait_sizes(study).ms[Wait.DATA])} for data. {remedy}",
             lines=self.lines,
-            change="No wait",
             table="waits",
             where={"cause": ("wait_data",)},
         )

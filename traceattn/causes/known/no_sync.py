@@ -54,7 +54,6 @@ class NoSync(Cause[Syncing]):
             title=_title(match.syncs, count),
             evidence=f"The GPU idles {ms(idle_ms)} per step for {_listed(match.syncs, count)}. "
             + _remedy(match.syncs[0]),
-            change="No syncs",
             table="waits",
             where={"cause": ("wait_sync",)},
         )

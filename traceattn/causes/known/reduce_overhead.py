@@ -53,7 +53,7 @@ class ReduceOverhead(Cause[Match]):
         words = launch_words(
             study, title, "This mode replays the model's forward and backward passes as one launch each."
         )
-        return replace(words, lines=self.lines, change="It")
+        return replace(words, lines=self.lines)
 
     def patch_plain(self, match: Match, sources: Sources) -> Patch:
         own = [call for call in sources.calls_named("compile") if call.file.code(call.node.func) != "re.compile"]

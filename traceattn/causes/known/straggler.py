@@ -62,7 +62,7 @@ class NoStraggler(Cause[Match]):
         if late.cause == "attention" and not ranks_send(study):
             title = "Balance the sequence lengths between ranks, which wait for the longest"
         evidence = f"{opening}: {late.evidence}. {_remedy(late, study)}"
-        return Words(title=title, evidence=evidence, change="No straggler", table="ranks")
+        return Words(title=title, evidence=evidence, table="ranks")
 
 
 def ranks_send(study: Study) -> bool:

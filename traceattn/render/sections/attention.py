@@ -103,16 +103,14 @@ def efficiency_blocks(summary: Summary, shown: Sequence[Call]) -> list[Block]:
 
 
 def why_this_kernel(calls: Sequence[Call]) -> Items:
-    """A reason that does not hold for all the calls names those that it is about."""
-    calls_by_text: dict[str, list[str]] = {}
+    """Each reason names the calls that it is about, as a backend may run one call and refuse another."""
+    names_by_reason: dict[tuple[str, str], list[str]] = {}
     explained = {f"{call.backend} on {call.shape.describe()}": call for call in calls if call.alternatives}
     for name, call in explained.items():
         for option in call.alternatives:
-            text = f"{option.backend} ({'recorded' if option.recorded else 'inferred'}): {option.reason.rstrip('.')}."
-            calls_by_text.setdefault(text + (f" To use it, {option.remedy}." if option.remedy else ""), []).append(name)
+            reason = f"({'recorded' if option.recorded else 'inferred'}): {option.reason.rstrip('.')}."
+            reason += f" To use it, {option.remedy}." if option.remedy else ""
+            names_by_reason.setdefault((option.backend, reason), []).append(name)
     return Items(
-        [
-            f"Not {text}" if len(names) == len(explained) else f"For {' and '.join(names)}, not {text}"
-            for text, names in calls_by_text.items()
-        ]
+        [f"For {' and '.join(names)}, not {backend} {reason}" for (backend, reason), names in names_by_reason.items()]
     )

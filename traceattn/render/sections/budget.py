@@ -21,7 +21,7 @@ def budget_table(summary: Summary, most_parts: int | None = None) -> Table:
         for row in budget_rows(summary, most_parts)
     ]
     basis = "no profiler" if summary.true_budget_ms else "op time" if summary.time_basis == "op" else "traced"
-    return Table(["", basis, "share", "", "traced"], rows)
+    return Table(["", basis, "share", "", f"of {ms(summary.step_ms.traced)} traced"], rows)
 
 
 def _name(part: Part | None, summary: Summary) -> str:

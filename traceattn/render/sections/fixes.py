@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from traceattn.causes.finding import BEST_COMBINATION, Finding, predicted_gain
-from traceattn.quantities import figure, ms
+from traceattn.causes.finding import BEST_COMBINATION, Finding
+from traceattn.quantities import megabytes, ms, speedup, speedup_range
 from traceattn.render.document import UNKNOWN, Cell, Section, Table, number_cell
 from traceattn.replay.prediction import Prediction
 
 FIRST_FIXES = 3
+_PER = {"step": "", "gpu-work": " of GPU work", "sample": " per sample", "token": " per token"}
 
 
 def fixes_section(
@@ -17,7 +18,7 @@ def fixes_section(
 ) -> Section:
     """The advice among the findings, best first, and the best combination of fixes.
 
-    Without a true step there is only a range, since one predicted time would be that of a profiled step.
+    Without a true step there is only a range of speed-ups, since one figure would be that of a profiled step.
     """
     if not step_is_true:
         predictions = [msgspec.structs.replace(one, step_ms=None) for one in predictions]
@@ -31,13 +32,12 @@ def _fixes_table(findings: Sequence[Finding], predictions: Sequence[Prediction],
     numbered = [(f"{place}. ", one) for place, one in enumerate(advice[:FIRST_FIXES] if brief else advice, 1)]
     shown = {finding.scenario for _, finding in numbered}
     numbered += [("", one) for one in findings if one.code == BEST_COMBINATION and one.scenario not in shown]
-    rows: list[list[Cell | str]] = [
-        [_advice_cell(number, finding, brief, is_first=place == 0), *_outcome(by_scenario.get(finding.scenario))]
-        for place, (number, finding) in enumerate(numbered)
-    ]
-    if any(one.gain_of == "gpu-work" for one in predictions):
-        return Table(["", "gain"], [[row[0], row[-1]] for row in rows])
-    return Table(["", "step", "range, ms", "gain"], rows)
+    rows: list[list[Cell | str]] = []
+    for place, (number, finding) in enumerate(numbered):
+        figures = _outcome(by_scenario.get(finding.scenario))
+        rows.append([_advice_cell(number, finding, brief, is_first=place == 0), *figures])
+    of_gpu_work = any(one.gain_of == "gpu-work" for one in predictions)
+    return Table(["", "step", "speed-up" + (_PER["gpu-work"] if of_gpu_work else ""), "memory"], rows)
 
 
 def _advice_cell(number: str, finding: Finding, brief: bool, *, is_first: bool) -> Cell:
@@ -47,22 +47,28 @@ def _advice_cell(number: str, finding: Finding, brief: bool, *, is_first: bool) 
     if brief and lines and finding.cost:
         lines[-1] += f"  # costs {finding.cost}"
     needs_text = not brief or (is_first and not lines)
-    return Cell(number + finding.title, code="\n".join(lines), remark=finding.text if needs_text else None)
+    name = f"{finding.fix}: " if finding.fix else ""
+    return Cell(number + name + finding.title, code="\n".join(lines), remark=finding.text if needs_text else None)
 
 
-def _outcome(prediction: Prediction | None) -> list[Cell]:
-    if prediction is None or prediction.gain is None:
-        return [Cell(UNKNOWN), Cell(""), Cell("")]
-    gain = Cell(predicted_gain(prediction), prediction.gain)
-    if prediction.step_low_ms is None or prediction.step_high_ms is None:
-        return [Cell(UNKNOWN), Cell(""), gain]
-    return [
-        number_cell(prediction.step_ms, ms),
-        Cell(f"{figure(prediction.step_low_ms)} to {figure(prediction.step_high_ms)}", prediction.step_low_ms),
-        gain,
-    ]
+def _outcome(prediction: Prediction | None, per: str = "") -> list[Cell]:
+    """The step, the speed-up with its range, and the peak of memory."""
+    if prediction is None:
+        return [Cell(UNKNOWN)] * 3
+    peak_mb = prediction.peak_memory_mb
+    overflow = ", does not fit" if prediction.fits is False else ""
+    memory = Cell(UNKNOWN) if peak_mb is None else Cell(megabytes(peak_mb) + overflow, peak_mb)
+    if prediction.gain is None or prediction.gain_low is None or prediction.gain_high is None:
+        return [Cell(UNKNOWN), Cell(UNKNOWN), memory]
+    low, high = (speedup(one).removesuffix("x") for one in (prediction.gain_low, prediction.gain_high))
+    text = speedup(prediction.gain) + per + ("" if low == high else f" ({low}–{high})")
+    if prediction.step_ms is None and prediction.gain_of == "step":
+        text = speedup_range(prediction.gain_low, prediction.gain_high)
+    return [number_cell(prediction.step_ms, ms), Cell(text, prediction.gain), memory]
 
 
 def predictions_table(predictions: Sequence[Prediction]) -> Table:
-    rows: list[list[Cell | str]] = [[one.scenario, *_outcome(one), one.note or ""] for one in predictions]
-    return Table(["", "step", "range, ms", "gain", "note"], rows)
+    rows: list[list[Cell | str]] = [
+        [one.scenario, *_outcome(one, _PER[one.gain_of]), one.note or ""] for one in predictions
+    ]
+    return Table(["", "step", "speed-up", "memory", "note"], rows)

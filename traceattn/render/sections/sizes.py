@@ -1,6 +1,6 @@
 """The section on other batches and lengths."""
 
-from traceattn.quantities import gain, ms, percent, size
+from traceattn.quantities import ms, percent, size, speedup
 from traceattn.render.document import UNKNOWN, Block, Cell, Table, number_cell
 from traceattn.report.outlook import MOST_SEARCHED_FACTOR, Outlook, Point
 
@@ -48,7 +48,7 @@ def _largest_batch(outlook: Outlook, traced: Point) -> str:
         return f"No batch above this one of {traced.size:,} is sure to fit."
     return (
         f"The largest batch that fits is {largest.size:,}, with {gigabytes(largest.peak_memory_mb)}. Against "
-        f"{traced.size:,}, it gains {gain(largest.gain)} per sample."
+        f"{traced.size:,}, it is {speedup(largest.gain)} as fast per sample."
     )
 
 
@@ -74,8 +74,8 @@ def _half_attention(outlook: Outlook, traced: Point) -> str | None:
         return f"Attention is {percent(share)} of the step already, so a faster attention pays here."
     return (
         f"Attention is {percent(share)} of the step at {outlook.length:,} {unit}, and half of it from about "
-        f"{point.size:,} on{_unless_it_fits(point, ' at this batch')}. From there, twice as fast an attention gains a "
-        "third or more."
+        f"{point.size:,} on{_unless_it_fits(point, ' at this batch')}. From there, twice as fast an attention makes "
+        "the step 1.33x as fast or more."
     )
 
 
