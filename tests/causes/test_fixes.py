@@ -73,7 +73,7 @@ def test_fp32_matmuls_get_bf16_or_else_tf32():
     # 1.1 TFLOP at 60% of the TF32 peak, and at 72% of the bf16 peak with 94 µs for the weight's casts.
     assert report.what_if("tf32").step_ms == pytest.approx(3.71, rel=0.01)
     assert report.what_if("bf16").step_ms == pytest.approx(1.64, rel=0.01)
-    assert "The best fix would gain" in report.verdict
+    assert report.verdict.startswith("Run in bf16")
     assert "bf16" in report.verdict
 
 
@@ -111,7 +111,7 @@ def test_a_fused_adam_makes_seven_passes():
     report = Step().matmul(8192, 1600).adam().load()
     # addcdiv makes four passes in 400 µs, so seven take 700, and 5% more.
     assert saved_us(report, "fused-optimizer") == pytest.approx(2000 - 735, abs=10)
-    assert advice(report, "fused-optimizer").lines == ("torch.optim.AdamW(model.parameters(), ..., fused=True)",)
+    assert advice(report, "fused-optimizer").lines == ("torch.optim.AdamW(..., fused=True)",)
 
 
 @pytest.mark.parametrize(

@@ -53,7 +53,7 @@ def test_a_small_share_says_what_is_left_to_gain():
         simulate([(kernel, 10, us), ("matmul", 10, 8500)]) for kernel, us in (("attention", 1500), ("cudnn", 1000))
     )
     verdict = compared(base, new, (10, 9.5)).verdict
-    assert "only 15% of the step, so even a free attention would gain 18%" in verdict
+    assert "only 15% of the step, so even a free attention would make it 1.18x as fast" in verdict
 
 
 @pytest.mark.parametrize(

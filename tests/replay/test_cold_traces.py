@@ -28,8 +28,8 @@ def test_fixes_of_the_work_are_advised_and_none_of_the_waiting():
     report = cold().load()
     assert [finding.fix for finding in report.findings if finding.kind == "advice"][:2] == ["bf16", "tf32"]
     assert not [finding for finding in report.findings if finding.table == "waits"]
-    assert "in GPU time: run in bf16" in report.verdict
-    assert "range, ms" not in str(report)
+    assert report.verdict.startswith("Run in bf16") and "would make the GPU's work" in report.verdict
+    assert "speed-up of GPU work" in str(report)
 
 
 @pytest.mark.parametrize("scenario", ["no-sync", "graphs", "bf16,no-sync", "wait_host=2", "communication=2"])

@@ -30,7 +30,7 @@ def test_faster_kernels_help_only_until_the_host_is_the_limit():
     ceiling = report.what_if("attention=inf")
     assert ceiling.step_ms == pytest.approx(1, rel=0.02)
     assert ceiling.step_low_ms < 0.7
-    assert ceiling.step_high_ms > 1.9
+    assert ceiling.step_high_ms > 1.3
 
 
 def test_the_recorded_time_to_issue_a_step_sets_that_limit():

@@ -373,7 +373,7 @@ def test_only_a_range_that_is_named_like_a_loader_is_one(name, cause):
     assert budget_ms[cause] == pytest.approx(5, abs=0.02)
 
 
-@pytest.mark.parametrize(("call", "fix"), [("cudaLaunchKernel", "graphs"), ("cudaGraphLaunch", None)])
+@pytest.mark.parametrize(("call", "fix"), [("cudaLaunchKernel", "reduce-overhead"), ("cudaGraphLaunch", None)])
 def test_graphs_are_advised_only_where_none_run(call, fix):
     paper = Paper().step(0, 5000)
     for at in range(0, 5000, 100):

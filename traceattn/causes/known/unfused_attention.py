@@ -98,7 +98,7 @@ class UnfusedAttention(Cause[Unfused]):
 def _cure(shape: Shape, option: Alternative, *, on_cpu: bool) -> _Cure | None:
     codes = [obstacle.code for obstacle in option.obstacles if obstacle.certain]
     if on_cpu and shape.dropout:
-        line = f"{_SDPA}(q, k, v, dropout_p=0.0)  # this changes the training; a GPU's kernels take dropout"
+        line = f"{_SDPA}(q, k, v, dropout_p=0.0)  # changes the training; a GPU needs no such change"
         return _Cure("the CPU's takes no dropout", (line,))
     if not codes and option.status == "disabled":
         member = option.backend.removeprefix("sdpa-").upper() + "_ATTENTION"
