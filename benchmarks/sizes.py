@@ -32,9 +32,10 @@ CASES = {
     "resnet": ({"batch": 256}, {"batch=0.5x": {"batch": 128}}),
     "checkpointed": ({"batch": 8, "length": 2048}, {"no-recompute": {"recompute": False}}),
     "roberta": ({"batch": 48, "length": 1024}, {"trim-padding": {"trim": True}}),
+    "roberta-512": ({"batch": 128, "length": 512, "spread": 0.25}, {"trim-padding": {"trim": True}}),
     "neox": ({"batch": 4, "length": 384, "passes": 6}, {"micro-batch": {"batch": 24, "passes": 1}}),
 }
-FILLING = ("decoder", "encoder", "vit", "resnet")  # whose largest batch is tried
+FILLING = ("decoder", "encoder", "vit", "resnet", "roberta", "neox")  # whose largest batch is tried
 LARGER = (1.0, 1.15, 1.04, 1.08)  # than the predicted largest batch; the last two show how much room is left
 FILLING_STEPS = 3
 
@@ -97,7 +98,7 @@ def measure(folder):
 
     for name in CASES:
         note(name, "recorded", forked(record, name, folder))
-    for name in ("roberta", "neox"):
+    for name in ("roberta", "roberta-512", "neox"):
         ((scenario, changed),) = CASES[name][1].items()
         note(name, scenario, forked(run, name, CASES[name][0] | changed, 16, 16))
     for larger in LARGER:

@@ -113,7 +113,7 @@ def model_of(name, **options):
     return Transformer(layers, width, vocabulary, classes, **usual | options)
 
 
-def batches_of(name, model, batch, length, trim):
+def batches_of(name, model, batch, length, trim, spread):
     labels = torch.randint(8, (batch,))
     if length is None:
         images = torch.randn(batch, 3, *[224 if ON_GPU else 32] * 2)
@@ -122,19 +122,21 @@ def batches_of(name, model, batch, length, trim):
     if name != "roberta":
         return [(tokens, tokens if name == "neox" or model.causal else labels)]
     batches = []
-    for real in (torch.randn(PADDED_BATCHES, batch) * 0.35).exp().mul(length / 4).long().clamp(1, length):
+    for real in (torch.randn(PADDED_BATCHES, batch) * spread).exp().mul(length / 4).long().clamp(1, length):
         kept = min(-(-int(real.max()) // 64) * 64, length) if trim else length
         batches.append((tokens[:, :kept].contiguous(), labels, (torch.arange(kept) < real[:, None]).long()))
     return batches
 
 
-def training(name, batch, length=None, passes=1, trim=False, **options):
+def training(name, batch, length=None, passes=1, trim=False, spread=0.35, **options):
+    """`spread` is that of the logarithms of the real lengths, in batches that are padded."""
     if not ON_GPU:
         batch, length = max(batch // 16, 1), length and length // 16
+    name = name.partition("-")[0]
     torch.manual_seed(0)
     with DEVICE:
         model = model_of(name, **options)
-        batches = itertools.cycle(batches_of(name, model, batch, length, trim))
+        batches = itertools.cycle(batches_of(name, model, batch, length, trim, spread))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-5)
 
     def step():

@@ -19,6 +19,7 @@ import numpy
 STEP_S = 0.02
 TURN_S = 0.5
 BETWEEN_SNAPS_S, SNAP_S = 5.0, 3.0
+SNAPS = [("plain", "plain"), ("detach", "detach"), ("plain", "detach"), ("none", "none")]  # of each job
 TRACEATTN = [sys.executable, "-m", "traceattn"]
 
 
@@ -111,39 +112,44 @@ def train_until(stop_file):
             step()
 
 
+def kernels_in(report):
+    return len(report.kernels) if report.to_dict()["time_basis"] == "device" else 0
+
+
 def snaps(folder):
     """Host-bound jobs side by side, each snapped twice. The last is not, and shows how the machine drifts."""
     import traceattn
 
-    def job(place, flags):
+    def job(place, kinds):
         out, stop = Path(folder, f"job{place}"), Path(folder, f"stop{place}")
         with subprocess.Popen([*TRACEATTN, "watch", "-o", out, __file__, "train", stop]) as process:
             try:
                 while not list(out.glob("*/*.jsonl")) and process.poll() is None:
                     time.sleep(0.2)
-                for _ in range(2):
+                for kind in kinds:
                     time.sleep(BETWEEN_SNAPS_S)
-                    if flags is None:
+                    if kind == "none":
                         time.sleep(SNAP_S)
                     else:
+                        flags = ["--detach"] if kind == "detach" else []
                         subprocess.run([*TRACEATTN, "snap", out, "--timeout", "15", *flags], stdout=sys.stderr)
                 time.sleep(BETWEEN_SNAPS_S)
                 stop.touch()
                 process.wait(10)
             except subprocess.TimeoutExpired:
                 process.kill()
-        return out, flags, process.returncode
+        return out, kinds, process.returncode
 
     Path(folder).mkdir(parents=True)
-    with ThreadPoolExecutor(5) as pool:
-        *jobs, (unsnapped, _, _) = pool.map(job, range(5), [*[[], ["--detach"]] * 2, None])
+    with ThreadPoolExecutor(len(SNAPS)) as pool:
+        *jobs, (unsnapped, _, _) = pool.map(job, range(len(SNAPS)), SNAPS)
     print("| Snap | Before, ms | After one | After two | Kernels in each trace | Exit |\n|---|---|---|---|---|---|")
-    for out, flags, status in jobs:
+    for out, kinds, status in jobs:
         taken = traceattn.load(out).run.snaps
         before_ms = taken[0].step_before_ms
         after = " | ".join(f"{(snap.step_after_ms or float('nan')) / before_ms - 1:+.0%}" for snap in taken)
-        kernels = ", ".join(str(len(traceattn.load(out / snap.folder).kernels)) for snap in taken)
-        print(f"| {' '.join(flags) or 'plain'} | {before_ms:.1f} | {after} | {kernels} | {status} |")
+        kernels = ", ".join(str(kernels_in(traceattn.load(out / snap.folder))) for snap in taken)
+        print(f"| {', '.join(kinds)} | {before_ms:.1f} | {after} | {kernels} | {status} |")
     steps_ms = [window.step_ms for window in traceattn.load(unsnapped).run.windows]
     before_ms, *later_ms = (statistics.fmean(part) for part in numpy.array_split(steps_ms, 3))
     print(f"| none | {before_ms:.1f} | {' | '.join(f'{one / before_ms - 1:+.0%}' for one in later_ms)} | | |")

@@ -34,6 +34,11 @@ def lower_first(text: str) -> str:
     return text[:1].lower() + text[1:]
 
 
+def printable(text: str) -> str:
+    """A trace's names can hold control codes, which could drive a terminal."""
+    return "".join(char if char.isprintable() else "\ufffd" for char in text)
+
+
 def label(part: str) -> str:
     return PART_LABELS.get(part, part)
 

@@ -84,7 +84,7 @@ def test_a_job_that_is_snapped_twice_ends_as_an_unwatched_one(tmp_path, monkeypa
     job = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", 2, "../job.py"]
 
     with started(*TRACEATTN, "watch", "-o", out, "--", *job, 10**6, 0.05, cwd=watched) as process:
-        snaps = [Path(run(*TRACEATTN, "snap", out, "--timeout", WAIT_S).stdout.strip()) for _ in range(2)]
+        snaps = [Path(run(*TRACEATTN, "snap", out, "--timeout", WAIT_S, "--detach").stdout.strip()) for _ in range(2)]
         during = traceattn.load(out)
         (tmp_path / "stop").touch()
         assert process.wait(WAIT_S) == 0
@@ -98,6 +98,7 @@ def test_a_job_that_is_snapped_twice_ends_as_an_unwatched_one(tmp_path, monkeypa
     after = json.loads(run(*TRACEATTN, "report", out, "--format", "json").stdout)
     assert after["run"]["steps"] == steps and after["run"]["ended"] and after["run"]["parts_s"]["checkpoints"] > 0
     assert after["step_ms"]["true"] > 50 and after["attention"]["calls"] and after["modules"]
+    assert after["time_basis"] == ("device" if device == "cuda" else "op")
     assert {"os", "torch"} <= after["environment"]["versions"].keys()
     assert ("driver" in after["environment"]["versions"]) == (device == "cuda")
     logs = [[json.loads(line) for line in path.read_text().splitlines()] for path in out.glob("*/*.jsonl")]
@@ -224,17 +225,20 @@ while not os.path.exists("stop"):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "flags"), [("eager", []), ("compiled", []), ("graphed", ["--detach"])])
+@pytest.mark.parametrize(("kind", "flags"), [("eager", []), ("compiled", ["--detach"]), ("graphed", ["--detach"])])
 def test_a_device_bound_job_is_timed_on_the_device(tmp_path, kind, flags):
     (tmp_path / "train.py").write_text(ON_GPU)
     with started(*TRACEATTN, "watch", "-o", "out", "train.py", kind, cwd=tmp_path) as process:
         while not os.path.isdir(tmp_path / "out" / "traceattn-watch"):  # noqa: PTH112
             time.sleep(0.1)
         for _ in range(2):
-            run(*TRACEATTN, "snap", "out", *flags, cwd=tmp_path)
             time.sleep(2)
+            said = run(*TRACEATTN, "snap", "out", *flags, cwd=tmp_path).stderr
+            assert ("slower from now on" in said) == (not flags)
         (tmp_path / "stop").touch()
         assert process.wait(WAIT_S) == 0
     report = traceattn.load(tmp_path / "out")
     assert report.run.checkpoints > 3 and report.run.parts_s.checkpoints < 0.2 * report.run.parts_s.training
-    assert len(report.kernels) and report.run.memory[-1].gpu_mb > 100
+    assert report.run.memory[-1].gpu_mb > 100 and len(report.run.snaps) == 2
+    for snap in report.run.snaps:
+        assert traceattn.load(tmp_path / "out" / snap.folder).to_dict()["time_basis"] == "device"

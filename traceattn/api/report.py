@@ -20,6 +20,7 @@ from traceattn.report.catalogue import Catalogue, catalogue_of
 from traceattn.report.outlook import Outlook, outlook_of
 from traceattn.report.records import LayerTime, Summary
 from traceattn.report.tables import ranks_table, struct_table
+from traceattn.waits.parts import Budget
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -56,6 +57,26 @@ class Report(Result):
     def bound(self) -> str:
         """`device`, `mixed`, `host`, `input`, `communication` or `unknown`."""
         return self._summary.bound
+
+    @property
+    def step_ms(self) -> float:
+        """The true step, or the traced one where that is unknown. `to_dict()["step_ms"]` has both."""
+        return self._summary.step.ms
+
+    @property
+    def budget(self) -> Budget:
+        """The milliseconds of each part of the step: without the profiler where that is known, and else as traced."""
+        return dict(self._summary.true_budget_ms or self._summary.budget_ms)
+
+    @property
+    def peak_memory_mb(self) -> float | None:
+        """Of the allocated tensors. None where the trace does not show it."""
+        return self._summary.memory.peak_mb
+
+    @property
+    def fixes(self) -> tuple[Finding, ...]:
+        """The findings that advise a fix, best first."""
+        return tuple(one for one in self.findings if one.kind == "advice" and one.fix)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -210,16 +231,21 @@ class Report(Result):
     def _document(self) -> Document:
         return report_document(self._summary, self._summary.what_ifs_asked)
 
-    def _detailed_document(self, catalogue: Catalogue | None = None) -> Document:
+    def _detailed_document(self) -> Document:
+        return self._whole_document(None)
+
+    def _page_document(self) -> Document:
+        return self._whole_document(catalogue_of(self._study) if self._study else None)
+
+    def _whole_document(self, catalogue: Catalogue | None) -> Document:
         outlook = self._outlook if self._advisor else None
         return report_document(self._summary, self._summary.what_ifs_asked, catalogue, outlook)
 
-    def _page_document(self) -> Document:
-        return self._detailed_document(catalogue_of(self._study) if self._study else None)
-
     def _figures(self) -> list[Any]:
+        from traceattn.render.figures.timeline import step_to_show
+
         kinds = PLOTS if self._study else ("budget", "waiting", "calls", "efficiency", "modules")
-        figures = (self.plot(kind, step=self._summary.steps // 2) for kind in kinds)
+        figures = (self.plot(kind, step=step_to_show(self._summary)) for kind in kinds)
         return [figure for figure in figures if any(len(trace.x) for trace in figure.data)]
 
 

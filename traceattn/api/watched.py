@@ -48,6 +48,11 @@ class WatchedRun(Report):
         return self.run.verdict
 
     @property
+    def step_ms(self) -> float:
+        """That of the latest trace, or without one the mean of the run."""
+        return super().step_ms if self._trace or self.run.step_ms is None else self.run.step_ms
+
+    @property
     def findings(self) -> tuple[Finding, ...]:
         """Those of the run, and then those of its latest trace."""
         return (*self.run.findings, *(self._trace.findings if self._trace else ()))

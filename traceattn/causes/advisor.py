@@ -144,6 +144,9 @@ class Advisor:
             if isinstance(found, Absent)
         ]
         peak_bytes, fits = applied.memory
+        device = scenario.gpu or study.timeline.device
+        if fits is None and peak_bytes is not None and device.memory_bytes and study.timeline.mode != "cpu":
+            notes.append("it may not fit")
         if scenario.amounts or scenario.gpu:
             notes += describe_size(applied.step.size, study)
             prediction = per_unit_of_work(prediction, scenario, study)

@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from traceattn.quantities import speedup, speedup_range
+from traceattn.quantities import printable, speedup, speedup_range
 from traceattn.replay.prediction import Prediction
 
 # A doubt undermines the verdict, advice is something to change, and a note is neither. They are shown in this order.
@@ -31,9 +31,8 @@ class Finding(Struct, frozen=True, kw_only=True):
     where: dict[str, tuple[str | bool, ...]] = {}
 
     def __repr__(self) -> str:
-        """As a person would read it. The text can hold a trace's names, whose control codes could drive a terminal."""
         lines = [f"{self.fix or self.code} ({self.kind}): {self.text}", *(f"    {line}" for line in self.lines)]
-        return "\n".join("".join(char if char.isprintable() else "\ufffd" for char in line) for line in lines)
+        return "\n".join(map(printable, lines))
 
 
 def what_speeds_up(prediction: Prediction) -> str:

@@ -50,9 +50,7 @@ def watch(script: str, args: tuple[str, ...], folder: Path, module: bool) -> int
     metavar="SECONDS",
     help="Give up if the job takes no step for so long.",
 )
-@click.option(
-    "--detach", is_flag=True, help="Shut the GPU's tracing down afterwards. See docs/watching.md for the risk."
-)
+@click.option("--detach", is_flag=True, help="Undo the profiler's lasting slowdown. See docs/watching.md for the risk.")
 def snap(folder: Path, steps: int, timeout_s: float, detach: bool) -> None:
     """Take a trace of the job that DIR watches, on every rank, and print the folder that it is in."""
     taken = take_snap(home_expanded(folder), steps=steps, timeout_s=timeout_s, detach=detach, progress=tell)
@@ -60,6 +58,6 @@ def snap(folder: Path, steps: int, timeout_s: float, detach: bool) -> None:
     if taken.slows_host:
         tell(
             "The profiler leaves the job's host slower from now on, which costs a host-bound step 15 to 30%. The "
-            "report shows what it has cost this one."
+            "report shows what it has cost this one, and a snap with --detach undoes it."
         )
     write_utf8(f"{taken.folder}\n")

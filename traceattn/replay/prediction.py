@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from traceattn.quantities import share_of
+from traceattn.quantities import megabytes, ms, printable, share_of, speedup, speedup_range
 from traceattn.replay.constants import HOST_STEP_NOISE, MODEL_ERROR, REPLAY_ERROR, USUAL_DISPATCH_SHARE
 from traceattn.replay.costs import NO_HOST, Pace, busy_ms
 from traceattn.replay.edits import UNCHANGED, Edit, Edits
@@ -18,6 +18,8 @@ from traceattn.waits.step_time import StepTime
 
 LEAST_RATIO = 1e-6  # keeps the gain of a step that vanishes finite
 USUAL_PACE = Pace(USUAL_DISPATCH_SHARE)
+_PER = {"step": "", "gpu-work": " in the GPU's work", "sample": " per sample", "token": " per token"}
+_FITS = {True: ", which fits", False: ", which does not fit", None: ""}
 
 Replay = Callable[[Edit, Pace], float]  # one step's time in milliseconds, by the predictor's own plan
 
@@ -37,6 +39,16 @@ class Prediction(Struct, frozen=True, kw_only=True):
     gain_of: Literal["step", "gpu-work", "sample", "token"] = "step"
     peak_memory_mb: float | None = None
     fits: bool | None = None  # in the GPU's memory; None where it is close, or unknown
+
+    def __repr__(self) -> str:
+        parts = [] if self.step_ms is None else [ms(self.step_ms)]
+        if self.gain is not None and self.gain_low is not None and self.gain_high is not None:
+            whole_range = speedup_range(self.gain_low, self.gain_high)
+            parts.append(f"{speedup(self.gain)} as fast{_PER[self.gain_of]} ({whole_range})")
+        if self.peak_memory_mb is not None:
+            parts.append(f"a peak of {megabytes(self.peak_memory_mb)}{_FITS[self.fits]}")
+        note = f" [{self.note}]" if self.note else ""
+        return printable(f"{self.scenario}: {', '.join(parts) or 'unknown'}{note}")
 
 
 class Outcome(NamedTuple):

@@ -1,7 +1,7 @@
 """A change to predict, by the names that the user knows. `causes.advisor` turns it into an edit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from traceattn.trace.header import Device
@@ -51,6 +51,11 @@ class Size:
     length: float = 1.0
     merged: float = 1.0  # so many passes become one
     gpu: Device | None = None
+    trimmed: float = 1.0  # the part of `length` that holds only for the usual batch, and not for the longest
+
+    @property
+    def of_longest_batch(self) -> "Size":
+        return replace(self, length=self.length / self.trimmed, trimmed=1.0)
 
     @property
     def pass_batch(self) -> float:

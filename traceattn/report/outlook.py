@@ -42,6 +42,7 @@ class Outlook:
     why_not: str | None = None  # there are no other sizes at all
     why_no_length: str | None = None
     traced: Point | None = None  # by its batch
+    passes: int = 1  # in a step, each of one batch
     length: int | None = None
     length_unit: str = "tokens"
     capacity_mb: float | None = None
@@ -73,6 +74,7 @@ def outlook_of(advisor: Advisor) -> Outlook:
     return Outlook(
         why_no_length=None if length else why_no_length(study),
         traced=at_batch(samples),
+        passes=passes.accumulated or 1,
         length=round(length) if length else None,
         length_unit="patches" if passes.batches[0].is_images else "tokens",
         capacity_mb=capacity_bytes / 1e6 if capacity_bytes else None,

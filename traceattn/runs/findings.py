@@ -142,7 +142,7 @@ def _jump(evidence: Evidence, jump: Change, back: Change | None) -> Finding:
         if snap.slows_host and abs(np.searchsorted(evidence.plain_step, snap.step) - jump.at) <= window_steps:
             text = (
                 f"{what} That is when a trace was taken, and the profiler leaves the host slower for as long as the "
-                "process runs. A restart from a checkpoint undoes it."
+                "process runs. A restart from a checkpoint undoes it, and so does `traceattn snap --detach`."
             )
             return _advice("slower-after-snap", "The snap has slowed the job", text)
     usual = "Look for what changes there: the data, layers that are unfrozen, or another job on the machine."

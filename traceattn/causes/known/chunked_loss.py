@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.patches import Patch, UnpatchableError
 from traceattn.causes.pricing.memory import hold_elements, predict_memory
+from traceattn.causes.sources import Sources
 from traceattn.cost.kinds import OpKind
 from traceattn.quantities import ms, percent, share_of, size
 from traceattn.replay.constants import Spread
@@ -111,6 +113,11 @@ class ChunkedLoss(Cause[Logits]):
             "the step several times as long.",
             lines=self.lines,
             table="ops",
+        )
+
+    def patch(self, match: Logits, sources: Sources) -> Patch:
+        raise UnpatchableError(
+            f"the head and the loss must move into one function{match.place}, after which nothing can read the logits"
         )
 
 

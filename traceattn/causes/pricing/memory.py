@@ -29,6 +29,7 @@ class PredictedMemory(NamedTuple):
 
 
 def predict_memory(step: EditableStep) -> PredictedMemory:
+    step = step.with_size(step.size.of_longest_batch)
     work, size = step.work, step.size
     traced_bytes = traced_peak_bytes(step.study)
     if traced_bytes is None:

@@ -18,6 +18,7 @@ from traceattn.cost.kernels import dtype_in_name, ran_on_tf32, traits_of
 from traceattn.cost.kinds import HALF_DTYPES, OpKind
 from traceattn.cost.passes import RECURRENT
 from traceattn.cost.times import FusedAttention, Gpu, Op, Precision, as_measured, cost
+from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.plan import HostPart
 from traceattn.replay.work import StepWork
@@ -34,6 +35,7 @@ OTHER_CHIP_DOUBT = 0.35  # on any other, which was checked only op by op
 UNMODELLED_DOUBT = 0.5  # on any other, of an op whose FLOPs and bytes are unknown
 # An op without a model is taken for one that reaches this share of its category's limit.
 UNMODELLED_SHARE_OF_LIMIT = 0.8
+MERGED_HOST_SHARE = Spread(1, 0.88, 1.12)  # the passes that stay are traced in few steps, and differ by about so much
 _ARITHMETIC = (Category.ATTENTION, Category.MATMUL, Category.CONVOLUTION)
 
 
@@ -229,3 +231,4 @@ def _merge_passes(step: EditableStep) -> None:
     step.remove(goes)
     step.scale_host(goes, 0)
     step.drops_sync |= goes
+    step.scale_host(~goes, MERGED_HOST_SHARE)

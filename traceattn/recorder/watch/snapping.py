@@ -1,17 +1,20 @@
 """Takes one trace in the middle of a real training."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
+import psutil
+
 from traceattn.errors import TraceError
-from traceattn.recorder.device import gpus_in_use
+from traceattn.recorder.device import drain, gpus_in_use
 from traceattn.recorder.options import PROBE_STEPS, Options, silent
 from traceattn.recorder.overhead import measure_overhead
-from traceattn.recorder.profiling import refuse_running_profiler
+from traceattn.recorder.profiling import new_profile, refuse_running_profiler
 from traceattn.recorder.ranks import Peers
 from traceattn.recorder.schedule import Schedule
 from traceattn.recorder.script.detection import OPTIMIZER
@@ -22,7 +25,8 @@ from traceattn.trace.formats.watch import Request
 T = TypeVar("T")
 
 HOST_STEPS, WARMUP_STEPS = 4, 1  # fewer than a recording's, since the job has long settled
-_TEARDOWN = "TEARDOWN_CUPTI"  # Kineto reads it whenever a profile ends
+_TEARDOWN = "TEARDOWN_CUPTI"  # Kineto reads it whenever a profile begins or ends
+MOST_TEARDOWN_S, _LOOK_S = 3.0, 0.02
 
 
 class _NoPeers(Peers):
@@ -39,8 +43,8 @@ class Snapping:
     """`recent` are the usual steps just before, which give the true step: each one's seconds, and its wait for data."""
 
     def __init__(self, folder: Path, request: Request, recent: Sequence[tuple[float, float]], *, was_slowed: bool):
-        self.detaches = request.detach or os.environ.get(_TEARDOWN) == "1"
-        self.has_profiled_gpu = False
+        self.slows_host = was_slowed  # for as long as the process lives
+        self._detaches = request.detach or os.environ.get(_TEARDOWN) == "1"
         self._was_slowed = was_slowed
         self._options = Options(active=request.steps)
         schedule = Schedule(
@@ -78,15 +82,38 @@ class Snapping:
             raise TraceError(f"{path}: is there already, or lies behind a link.")
         with session.extras.watching():
             yield from session.timer.time_host_issue(session.schedule.host)
-            # A profile that begins while CUPTI is being shut down crashes the process, so only the last does that.
+            # With CUPTI still attached, Kineto would tear it down as the next profile begins, and see no kernel.
             with _teardown(False):
                 session.extras.on_evaluation = self.close  # The probe is slower still than the profiler.
                 yield from session.probe()
                 session.extras.on_evaluation = None
-                self.has_profiled_gpu = bool(gpus_in_use())
+                self.slows_host = bool(gpus_in_use())
                 overhead = measure_overhead(self._options)
-            with _teardown(self.detaches):
                 yield from session.profile(replace(overhead, profiled_before=self._was_slowed))
+                if self._detaches and self.slows_host:
+                    _detach_cupti()
+                    self.slows_host = False
+
+
+def _detach_cupti() -> None:
+    """Ends an empty profile with a teardown.
+
+    Kineto does that in a thread, which waits for the next call of CUDA. A process that ends before then hangs for ever,
+    so the calls are made here until that thread has gone.
+    """
+    with ExitStack() as stopping:
+        with new_profile(Options()):
+            drain()
+            earlier = _threads()
+            stopping.enter_context(_teardown(True))
+        begun, deadline_s = _threads() - earlier, time.monotonic() + MOST_TEARDOWN_S
+        while begun & _threads() and time.monotonic() < deadline_s:
+            time.sleep(_LOOK_S)
+            drain()
+
+
+def _threads() -> set[int]:
+    return {thread.id for thread in psutil.Process().threads()}
 
 
 @contextmanager

@@ -191,8 +191,7 @@ class _Rank:
             snapping.close()
         except Exception as error:
             problem = problem or _text(error)
-        if snapping.has_profiled_gpu:
-            self._is_host_slowed = not snapping.detaches
+        self._is_host_slowed = snapping.slows_host
         self._log_steps()
         if snapping.is_written:
             self._tell(name, request, "written")

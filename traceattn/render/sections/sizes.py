@@ -46,8 +46,9 @@ def _largest_batch(outlook: Outlook, traced: Point) -> str:
         return "The largest batch that fits is unknown, as the trace lacks the step's memory; a recording has it."
     if largest.size == traced.size:
         return f"No batch above this one of {traced.size:,} is sure to fit."
+    each = f" in each of {outlook.passes:,} passes" if outlook.passes > 1 else ""
     return (
-        f"The largest batch that fits is {largest.size:,}, with {gigabytes(largest.peak_memory_mb)}. Against "
+        f"The largest batch that fits is {largest.size:,}{each}, with {gigabytes(largest.peak_memory_mb)}. Against "
         f"{traced.size:,}, it is {speedup(largest.gain)} as fast per sample."
     )
 

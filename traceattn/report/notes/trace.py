@@ -51,8 +51,10 @@ def no_device_events(study: Study, summary: Summary) -> Finding | None:
         )
     elif timeline.events.named(timeline.ops.row, "_for_mps$|_mps_|^aten::mps_").any():
         why = "The profiler does not see an Apple GPU, so op time is only the host's part."
-    elif timeline.trace.header.recording:  # the recorder profiles any GPU that is in use
+    elif recording := timeline.trace.header.recording:  # the recorder profiles any GPU that is in use
         why = "The script ran on the CPU."
+        if "gpu" in recording.versions:
+            why = "The script held a GPU, so either these steps did not use it or CUPTI, which traces it, had stopped."
     else:
         why = remedies_for(summary.environment.versions).device_work
     return _finding(
