@@ -17,11 +17,12 @@ import torch
 from traceattn.recorder import dispatch
 from traceattn.recorder.attribution.call_log import LOG, caller_of
 from traceattn.recorder.attribution.ops import OUR_OWN_WORK
+from traceattn.recorder.attribution.script_calls import end_timed_steps
 from traceattn.recorder.attribution.sizes import dtype_name
 from traceattn.recorder.device import is_capturing
-from traceattn.recorder.masks import mask_kind
+from traceattn.recorder.masks import mask_kind, mask_pattern
 from traceattn.recorder.patching import wrapped
-from traceattn.trace.formats.recording import FlexCall, SdpaCall, VarlenCall
+from traceattn.trace.formats.recording import FlexCall, MaskPattern, SdpaCall, VarlenCall
 
 MOST_CALLS = 256  # decoding makes a new shape for every token
 
@@ -57,6 +58,7 @@ class Probe:
         def composite(*args: Any, **kwargs: Any) -> Any:
             return op._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
+        end_timed_steps()
         with ExitStack() as stack:
             library = torch.library.Library("aten", "IMPL")
             stack.callback(library._destroy)
@@ -86,9 +88,9 @@ class Probe:
         chosen = dispatch.chosen(*args, **kwargs)
         enabled = dispatch.enabled(query.is_cuda)
         # Layers with the same shapes can differ in their masks, as where some have a sliding window.
-        mask = None if attn_mask is None else self._mask_kind(attn_mask, query.shape[-2], key.shape[-2])
-        self._note_caller(attn_mask, mask)
-        if (signature := (layouts, dropout_p, is_causal, chosen, enabled, mask)) in self._seen:
+        mask, pattern = self._read_mask(attn_mask, query.shape[-2], key.shape[-2])
+        self._note_caller(attn_mask, mask, pattern)
+        if (signature := (layouts, dropout_p, is_causal, chosen, enabled, mask, pattern)) in self._seen:
             return
         self._seen.add(signature)
         reasons = {name: dispatch.refusal(name, *args, **kwargs) for name in dispatch.SDPA_BACKENDS}
@@ -102,27 +104,32 @@ class Probe:
             refused={name: reason for name, reason in reasons.items() if reason},
             chosen=chosen,
             mask=mask,
+            pattern=pattern,
         )
         if call not in self.sdpa:
             self.sdpa.append(call)
 
     @staticmethod
-    def _note_caller(attn_mask: torch.Tensor | None, mask_kind: str | None) -> None:
+    def _note_caller(attn_mask: torch.Tensor | None, mask_kind: str | None, pattern: MaskPattern | None) -> None:
         if torch._C._current_graph_task_id() == -1:
             values = LOG.note("sdpa", "", caller_of(sys._getframe())).values
             seen = "none" if attn_mask is None else mask_kind or "unknown"
             values["mask"] = seen if values.get("mask", seen) == seen else "mixed"
+            window = f"{pattern.left},{pattern.right}" if pattern and pattern.name == "window" else None
+            values["window"] = window if values.get("window", window) == window else None
             values["strided"] = bool(values.get("strided") or (attn_mask is not None and attn_mask.stride(-1) != 1))
 
     @staticmethod
-    def _mask_kind(mask: torch.Tensor, q_len: int, kv_len: int) -> str | None:
-        if is_capturing() or mask.is_meta:
-            return None
+    def _read_mask(mask: torch.Tensor | None, q_len: int, kv_len: int) -> tuple[str | None, MaskPattern | None]:
+        if mask is None or is_capturing() or mask.is_meta:
+            return None, None
+        kind = None
         try:
             with torch.profiler.record_function(OUR_OWN_WORK):
-                return mask_kind(mask, q_len, kv_len)
+                kind = mask_kind(mask, q_len, kv_len)
+                return kind, mask_pattern(mask, q_len, kv_len)
         except torch.cuda.OutOfMemoryError:
-            return None
+            return kind, None
 
     def _on_triton_launch(self, kernel: Any, *args: Any, **_: Any) -> None:
         """Inside a compiled model, the arguments of Flex's kernel are the only place where the block mask shows."""

@@ -14,7 +14,7 @@ _KNOWN_RANGES = [
     re.compile(pattern)
     for pattern in (
         r"^(Optimizer\.\w+#|enumerate\(DataLoader\)|## Call Compiled|Torch-Compiled)",
-        r"^(Distributed\w+\.|FullySharded)",
+        r"^(Distributed\w+\.|FullySharded|DataParallel\.forward$|traceattn: gc\.collect$)",
         SERVING_STEP,
         collective_names.HOST_ANNOTATION,
         collective_names.DEVICE_ANNOTATION,

@@ -35,6 +35,7 @@ class Entry:
 class CallLog:
     def __init__(self) -> None:
         self._entries: dict[tuple[str, str, Caller], Entry] = {}
+        self.gatherers: list[Callable[[], list[ScriptCall]]] = []  # of the places that others keep for us
 
     def note(self, kind: str, name: str, caller: Caller, **values: Value) -> Entry:
         """Calls of one kind from one place share an entry."""
@@ -49,7 +50,7 @@ class CallLog:
 
     def calls(self) -> tuple[ScriptCall, ...]:
         """With whole paths, for a patch."""
-        return tuple(
+        noted = tuple(
             ScriptCall(
                 entry.kind,
                 entry.name,
@@ -59,6 +60,7 @@ class CallLog:
             )
             for entry in self._entries.values()
         )
+        return (*noted, *(call for gather in self.gatherers for call in gather()))
 
     def stored_calls(self) -> tuple[ScriptCall, ...]:
         """For a trace, which gets shared."""

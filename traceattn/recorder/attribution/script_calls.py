@@ -6,11 +6,13 @@ by the line tracer. So the timed steps pay nothing, and torch.compile meets no w
 
 import functools
 import gc
+import math
 import os
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
@@ -19,8 +21,12 @@ from torch.nn.modules import module as modules
 
 from traceattn.processes import all_usable_cores
 from traceattn.recorder.attribution.call_log import LOG, Caller, Values, caller_of
+from traceattn.recorder.attribution.dataset_lines import DatasetLines
+from traceattn.recorder.attribution.full_collections import FullCollections
+from traceattn.recorder.attribution.graph_breaks import graph_breaks
 from traceattn.recorder.importing import after_import
 from traceattn.recorder.patching import wrapped
+from traceattn.trace.formats.recording import GC_RANGE
 
 TRAINING_ARGUMENTS = (
     "bf16", "fp16", "tf32", "torch_compile", "gradient_checkpointing", "optim", "dataloader_num_workers",
@@ -31,25 +37,31 @@ _LIGHTNING_TRAINER = ("precision", "gradient_clip_val", "accumulate_grad_batches
 _LOADER = ("num_workers", "pin_memory", "batch_size", "persistent_workers")
 _BACKENDS = {"cudnn-benchmark": "benchmark", "cudnn-deterministic": "deterministic"}
 _IN_EVERY_STEP = ("gc", "empty-cache")
+_CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # of a container: microseconds of running in each period, and the period
 
 _hooks: ExitStack | None = None
 _built_at: dict[int, tuple[type, Caller]] = {}  # by the id of a module
+_dataset_lines: DatasetLines | None = None
+_collections = FullCollections()
 _steps = 0
 
 
 @contextmanager
 def noting_calls() -> Iterator[None]:
     """It may be entered again while it is in force."""
-    global _hooks, _steps
+    global _hooks, _steps, _dataset_lines, _collections
     if _hooks is not None:
         yield
         return
     LOG.forget()
     with ExitStack() as hooks:
-        _hooks, _steps = hooks, 0
+        _hooks, _steps, _dataset_lines, _collections = hooks, 0, DatasetLines(), FullCollections()
+        LOG.gatherers = [_dataset_lines.stop, _collections.calls, graph_breaks]
         try:
             _wrap_torch(hooks)
             _wrap_frameworks()
+            hooks.enter_context(_dataset_lines.watching())
+            hooks.enter_context(_collections.watching())
             yield
         finally:
             _hooks = None
@@ -62,6 +74,21 @@ def count_step() -> None:
     if not _steps:
         LOG.forget(*_IN_EVERY_STEP)
     _steps += 1
+    _collections.count_step()
+
+
+def end_timed_steps() -> None:
+    """The datasets are then sampled until the calls are next read."""
+    _collections.stop()
+    if _hooks is not None and _dataset_lines is not None:
+        _dataset_lines.start()
+
+
+def _cores() -> int:
+    with suppress(OSError, ValueError):  # there is no such limit
+        quota_us, period_us = map(int, _CPU_QUOTA.read_text().split())
+        return min(all_usable_cores(), math.ceil(quota_us / period_us))
+    return all_usable_cores()
 
 
 def settings() -> Values:
@@ -69,8 +96,9 @@ def settings() -> Values:
     found: Values = {
         "anomaly_detection": torch.is_anomaly_enabled(),
         "deterministic_algorithms": torch.are_deterministic_algorithms_enabled(),
+        "automatic_gc": gc.isenabled(),
         "threads": torch.get_num_threads(),
-        "cores": all_usable_cores(),
+        "cores": _cores(),
         "local_ranks": int(local_ranks) if local_ranks.isdecimal() else 1,
     }
     if torch.cuda.is_initialized():
@@ -131,22 +159,35 @@ def _is_compiler() -> bool:
     return frame is not None
 
 
-def _timed(kind: str) -> Callable[[Any], Any]:
+def _timed(kind: str, range_name: str | None = None) -> Callable[[Any], Any]:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(original)
         def timed(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling():
                 return original(*args, **kwargs)
-            start_ns = time.perf_counter_ns()
-            result = original(*args, **kwargs)
-            asker = str(sys._getframe(1).f_globals.get("__name__"))
-            if not asker.startswith(("traceattn.recorder", "torch.")):
-                _add_time(kind, caller_of(sys._getframe()), (time.perf_counter_ns() - start_ns) / 1e6)
+            if str(sys._getframe(1).f_globals.get("__name__")).startswith(("traceattn.", "torch.")):
+                return original(*args, **kwargs)
+            start_ns, is_profiled = time.perf_counter_ns(), torch.autograd._profiler_enabled()
+            with torch.profiler.record_function(range_name) if range_name and is_profiled else nullcontext():
+                result = original(*args, **kwargs)
+            _add_time(kind, caller_of(sys._getframe()), (time.perf_counter_ns() - start_ns) / 1e6)
             return result
 
         return timed
 
     return wrap
+
+
+def _as_asked(collect: Callable[..., int]) -> Callable[..., int]:
+    @functools.wraps(collect)
+    def asked(*args: Any, **kwargs: Any) -> int:
+        _collections.is_asked = True
+        try:
+            return collect(*args, **kwargs)
+        finally:
+            _collections.is_asked = False
+
+    return asked
 
 
 def _add_time(kind: str, caller: Caller, time_ms: float) -> None:
@@ -167,7 +208,8 @@ def _wrap_torch(hooks: ExitStack) -> None:
         (torch.autograd.detect_anomaly, "__enter__", anomaly),
         (torch, "use_deterministic_algorithms", _switch("deterministic", torch.are_deterministic_algorithms_enabled)),
         (torch, "set_float32_matmul_precision", _switch("matmul-precision", _allows_tf32)),
-        (gc, "collect", _timed("gc")),
+        (gc, "collect", _as_asked),
+        (gc, "collect", _timed("gc", GC_RANGE)),
         (torch.cuda, "empty_cache", _timed("empty-cache")),
     ]
     for kind, name in _BACKENDS.items():

@@ -72,9 +72,14 @@ def _noting(kind: str, package: str) -> Callable[[FrameType, str], None]:
             above = frame.f_back
             if above and above.f_globals.get("__name__") == "torch._tensor":
                 above = above.f_back
-            LOG.note(kind, "", caller_of(above))
+            LOG.note(kind, "", caller_of(above), **(_switches() if kind == "backward" else {}))
 
     return watch
+
+
+def _switches() -> Values:
+    """A `with` may switch these on for the passes alone."""
+    return {"anomaly": torch.is_anomaly_enabled(), "deterministic": torch.are_deterministic_algorithms_enabled()}
 
 
 def _on_batch(frame: FrameType, event: str) -> None:

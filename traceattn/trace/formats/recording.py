@@ -7,6 +7,18 @@ import msgspec
 
 KEY = "traceattn"
 FORMAT_VERSION = 1
+MASK_BLOCK = 128  # queries and keys; FlexAttention's default
+GC_RANGE = "traceattn: gc.collect"  # the recorder's, around a call that leaves no event of its own
+
+
+class MaskPattern(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What a mask leaves visible."""
+
+    name: str  # window, documents (each sees only itself), prefix (seen by all, and the rest causal) or other
+    density: float  # the share of the blocks of scores in which any is visible
+    # How many keys a query sees before and after itself. None where the pattern has no such limit.
+    left: int | None = None
+    right: int | None = None
 
 
 class SdpaCall(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -23,6 +35,7 @@ class SdpaCall(msgspec.Struct, frozen=True, omit_defaults=True):
     # What the mask tensor hides: causal (exactly the future), padding (whole keys, perhaps along with the future) or
     # neither. The mask itself is never stored. None without a mask, or where it could not be read.
     mask: str | None = None
+    pattern: MaskPattern | None = None
 
 
 class VarlenCall(msgspec.Struct, frozen=True):
@@ -110,6 +123,10 @@ class Graph(msgspec.Struct, frozen=True):
 Value = bool | int | float | str | None
 
 
+def as_number(value: Value) -> float:
+    return value if isinstance(value, int | float) and 0 <= value < 2**63 else 0
+
+
 class Place(msgspec.Struct, frozen=True, array_like=True):
     """A call in the user's own code."""
 
@@ -134,6 +151,10 @@ class ScriptCall(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def source(self) -> str | None:
         return self.stack[0].text if self.stack else None
+
+    def number(self, name: str) -> float:
+        """One of its values, or 0 where a file has something else in its place."""
+        return as_number(self.values.get(name))
 
 
 class StoredAllocations(msgspec.Struct, frozen=True):
