@@ -45,7 +45,7 @@ def test_a_copy_that_no_kernel_hides_is_waiting_though_the_device_is_busy(copy_u
     ("name", "copy_us", "title", "said", "not_said"),
     [
         (PAGEABLE_DOWNLOAD, 40_000, "Stop copying 200 MB to the CPU", ["to pageable memory, at 5.00 GB/s"], "upload"),
-        (PAGEABLE_UPLOAD, 8000, "Pin and prefetch the 200 MB", ["from pageable memory, at 25.0 GB/s"], "download"),
+        (PAGEABLE_UPLOAD, 40_000, "Stop copying 200 MB to the GPU", ["pageable memory, at 5.00 GB/s"], "download"),
         (PINNED_UPLOAD, 8000, "Prefetch the 200 MB", ["from pinned memory", "second stream"], "pin_memory"),
         (PINNED_UPLOAD, 40_000, "Stop copying 200 MB to the GPU", ["could hide only 10.0 ms"], "second stream"),
         ("Memcpy HtoD (Host -> Device)", 8000, "Prefetch the 200 MB", ["from host memory"], "pageable"),

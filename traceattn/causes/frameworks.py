@@ -55,6 +55,29 @@ def recorded_calls(timeline: Timeline, kind: str) -> list[ScriptCall]:
     return [call for call in recording.calls if call.kind == kind] if recording else []
 
 
+def switched_on_by(timeline: Timeline, *kinds: str) -> list[ScriptCall]:
+    """The calls that turned such a switch on, those in the user's own code first."""
+    calls = [call for kind in kinds for call in recorded_calls(timeline, kind) if call.values.get("on") and call.source]
+    return sorted(calls, key=lambda call: call.library is not None)
+
+
+def calls_in_steps(calls: Sequence[ScriptCall]) -> list[ScriptCall]:
+    """Of the calls that the recorder counts, those that recur, the costliest first. A single one may end an epoch."""
+    return sorted((call for call in calls if call.number("calls") > 1), key=lambda call: -call.number("total_ms"))
+
+
+def loader_workers(timeline: Timeline) -> float | None:
+    """Of the loaders that the steps read. None where the recorder saw none."""
+    read = {call.name for call in recorded_calls(timeline, "batch")}
+    loaders = [call for call in recorded_calls(timeline, "loader") if call.values.get("dataset") in read]
+    return max((call.number("num_workers") for call in loaders), default=None)
+
+
+def is_on_in_passes(timeline: Timeline, switch: str) -> bool:
+    """As the recorder found `anomaly` or `deterministic` when the backward pass began."""
+    return any(call.values.get(switch) for call in recorded_calls(timeline, "backward"))
+
+
 def recorded_setting(timeline: Timeline, name: str) -> Value:
     """None where the recorder did not note it."""
     recording = timeline.trace.header.recording

@@ -140,6 +140,9 @@ class Sources:
             raise UnpatchableError(f"the result of {call.name}() at {statement.source} is used, so take it out by hand")
         return self.delete_statement(statement)
 
+    def delete_calls(self, calls: Sequence[ScriptCall]) -> list[Change]:
+        return [change for call in calls for change in self.delete(self.node_of(call))]
+
     def delete_statement(self, statement: Statement) -> list[Change]:
         around = statement.file.parents[statement.node]
         if isinstance(around, ast.If) and around.body == [statement.node]:
@@ -151,11 +154,19 @@ class Sources:
                 statement = Statement(statement.file, around)
         return [ReplaceStatement(statement.file.path, statement.start, None)]
 
+    def importing(self, file: SourceFile, code: str) -> list[Change]:
+        """The imports that a piece of code needs, and that the file lacks."""
+        used = [name for name in ("contextlib", "functools", "torch", "timm") if f"{name}." in code]
+        lines = [f"import {name}" for name in used if not file.binds(name)]
+        if "sdpa_kernel(" in code and not (file.binds("sdpa_kernel") and file.binds("SDPBackend")):
+            lines.append("from torch.nn.attention import SDPBackend, sdpa_kernel")
+        return [Insert(file.path, file.last_import().start, line) for line in lines]
+
     def replace(self, call: CallNode, code: str) -> list[Change]:
-        return [*_importing(call.file, code), ReplaceCall(call.file.path, call.end, code)]
+        return [*self.importing(call.file, code), ReplaceCall(call.file.path, call.end, code)]
 
     def insert(self, statement: Statement, code: str, *, before: bool = False) -> list[Change]:
-        return [*_importing(statement.file, code), Insert(statement.file.path, statement.start, code, before)]
+        return [*self.importing(statement.file, code), Insert(statement.file.path, statement.start, code, before)]
 
     def at_start(self, code: str) -> list[Change]:
         """After the imports of the main script."""
@@ -196,23 +207,19 @@ class Sources:
 
     def around_pass(self, context: str, *, with_backward: bool) -> list[Change]:
         """Puts the calls of the model and the loss under a `with`, and the backward pass too if that is wanted."""
-        forwards, backwards = (self.noted(kind) for kind in ("forward", "backward"))
-        forwards = [call for call in forwards if call.stack]
+        forwards = [call for call in self.noted("forward") if call.stack]
         if not forwards:
             raise UnpatchableError("the recorder did not see where the model is called")
-        spans = [self._pass_span(call, backwards, with_backward) for call in forwards]
+        spans = [self.pass_span(call, with_backward=with_backward) for call in forwards]
         outer = [one for one in dict.fromkeys(spans) if not any(other != one and _holds(other, one) for other in spans)]
-        return [
-            change
-            for first, last in outer
-            for change in (*_importing(first.file, context), Wrap(first.file.path, first.start, last.start, context))
-        ]
+        return [change for first, last in outer for change in self.wrap(first, last, context)]
 
-    def _pass_span(
-        self, forward: ScriptCall, backwards: Sequence[ScriptCall], with_backward: bool
-    ) -> tuple[Statement, Statement]:
+    def wrap(self, first: Statement, last: Statement, context: str) -> list[Change]:
+        return [*self.importing(first.file, context), Wrap(first.file.path, first.start, last.start, context)]
+
+    def pass_span(self, forward: ScriptCall, *, with_backward: bool) -> tuple[Statement, Statement]:
         """From the statement that leads to the model's call to the last that assigns before the backward pass."""
-        ends = [self.statement_of(place) for call in backwards for place in call.stack]
+        ends = [self.statement_of(place) for call in self.noted("backward") for place in call.stack]
         for place in forward.stack:
             for first in self.statement_of(place).within_function():
                 block = first.block[first.block.index(first.node) :]
@@ -234,12 +241,3 @@ def _holds(outer: tuple[Statement, Statement], inner: tuple[Statement, Statement
 
 def _is_long(flag: str) -> bool:
     return flag.startswith("--")
-
-
-def _importing(file: SourceFile, code: str) -> list[Change]:
-    """The imports that a piece of code needs, and that the file lacks."""
-    missing = [name for name in ("torch", "timm") if f"{name}." in code and not file.binds(name)]
-    lines = [f"import {name}" for name in missing]
-    if "sdpa_kernel(" in code and not (file.binds("sdpa_kernel") and file.binds("SDPBackend")):
-        lines.append("from torch.nn.attention import SDPBackend, sdpa_kernel")
-    return [Insert(file.path, file.last_import().start, line) for line in lines]

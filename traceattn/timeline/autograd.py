@@ -16,7 +16,7 @@ class Autograd(Struct, frozen=True):
     nodes: Spans
     origin: Ints  # for each node, the place of its forward op, or -1
     recomputed: Spans  # forward ops that checkpointing runs again inside the backward pass
-    accumulation: Spans  # the engine adding one node's gradient to another's, which is the work of neither
+    accumulation: Spans  # the engine adding two nodes' gradients, or checking one for NaN, which is no node's work
 
     def engine_rows(self, nodes: Spans) -> Rows:
         """The rows that span each node along with the casts and sums that fit its gradients to their inputs."""
@@ -61,7 +61,7 @@ def link_autograd(ops: Spans) -> Autograd:
     numbered = events.sequence[ops.row] >= 0
     is_node = numbered & ~in_engine & (events.forward_thread[ops.row] > 0)
     nodes, forward = ops.take(is_node), ops.take(numbered & ~in_engine & ~is_node)
-    additions = np.flatnonzero(events.named(ops.row, "^aten::add_?$"))
+    additions = np.flatnonzero(events.named(ops.row, "^aten::(add_?|isnan|_is_any_true|item)$"))
     accumulation = ops.take(additions[pick(in_engine, ops.parent[additions], False)])
     return Autograd(ops.take(in_engine), nodes, _origins(nodes, forward), _recomputed(nodes, forward), accumulation)
 

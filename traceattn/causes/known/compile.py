@@ -28,7 +28,7 @@ class Compile(Cause[WorkMatch]):
 
     name, code, cost = "compile", "not-compiled", "a minute or so of compiling at the start"
     lines = ("model.compile()",)
-    after = ("channels-last",)
+    after = ("channels-last", "no-anomaly", "no-deterministic", "no-fp64", "foreach")
     arguments = {"trainer": {"torch_compile": "True"}}
     compiles = True
 

@@ -35,4 +35,4 @@ class ExposedCommunication(Cause[Match]):
         )
 
     def follows(self, other: Cause, edited: EditableStep) -> bool:
-        return other.name == "no-straggler"
+        return other.name in ("no-straggler", "accumulate-locally")

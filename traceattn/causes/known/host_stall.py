@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from traceattn.causes.cause import Absent, Cause, Match, Words
+from traceattn.causes.pricing.host import collections, stalls_after
+from traceattn.causes.pricing.transfers import awaited_downloads
 from traceattn.quantities import ms, number
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.plan import HostPart
@@ -91,7 +93,7 @@ class NoStall(Cause[Stalling]):
         on_cpu = study.timeline.mode == "cpu"
         can_tell = (study.timeline.has_launches or on_cpu) and not study.is_incomplete
         stalls = largest_stalls(study, MAX_LISTED) if can_tell and _is_stalled(study) else []
-        is_advised = bool(stalls) and (not on_cpu or _is_pause_at_a_line(stalls[0]))
+        is_advised = bool(stalls) and (not on_cpu or _is_pause_at_a_line(stalls[0])) and not _has_its_own_fix(study)
         is_largest = wait_sizes(study).must_be_advised(Wait.STALL)
         return [Stalling(stalls=stalls, is_advised=is_advised, is_largest_wait=is_largest)]
 
@@ -112,6 +114,13 @@ class NoStall(Cause[Stalling]):
             table="waits",
             where={"cause": ("wait_host",)},
         )
+
+
+def _has_its_own_fix(study: Study) -> bool:
+    """Whether `no-gc` or `no-download` removes nearly all of the long host work."""
+    stalls = study.host.stalls
+    cured = (stalls & collections(study.timeline).intervals()) | stalls_after(study, awaited_downloads(study))
+    return cured.total_ns >= NEARLY_ALL * stalls.total_ns
 
 
 def _is_pause_at_a_line(stall: Stall) -> bool:

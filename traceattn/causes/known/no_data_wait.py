@@ -1,14 +1,15 @@
 """A loader that does not keep up."""
 
 from traceattn.causes.cause import Absent, Cause, Match, Words
+from traceattn.causes.frameworks import framework_of, loader_workers, recorded_calls, recorded_setting
 from traceattn.causes.patches import Change, Patch, UnpatchableError
 from traceattn.causes.sources import Sources
-from traceattn.quantities import ms
+from traceattn.quantities import counted, ms, percent
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.plan import HostPart
 from traceattn.replay.study import Study
-from traceattn.replay.wait_sizes import wait_sizes
-from traceattn.trace.formats.recording import ScriptCall
+from traceattn.replay.wait_sizes import MAX_LISTED, wait_sizes
+from traceattn.trace.formats.recording import ScriptCall, as_number
 from traceattn.waits.parts import Wait
 from traceattn.waits.summary import idle_during_ns
 
@@ -18,7 +19,8 @@ LEAST_WORKERS, MOST_WORKERS = 4, 8  # workers that wait for a disk need no core 
 class NoDataWait(Cause[Match]):
     """The GPU waits for batches. More workers help, but each has a copy of the dataset. So an iterable dataset must
     shard by worker, or each yields all of it, and a generator that the dataset holds needs a seed for each worker.
-    `persistent_workers` is never advised: such workers miss what the loop changes in the dataset between epochs."""
+    `persistent_workers` is never advised: such workers miss what the loop changes in the dataset between epochs.
+    The recorder samples the workers, and the finding names the dataset's slowest lines."""
 
     name, code = "no-data-wait", "data-wait"
     lines = ("DataLoader(..., num_workers=8, pin_memory=True)  # an iterable dataset must shard by worker",)
@@ -39,6 +41,7 @@ class NoDataWait(Cause[Match]):
             remedy = "Most of it is copying from pageable memory. Use pin_memory=True, and copy with non_blocking=True."
         else:
             title, remedy = _more_workers(study)
+            title, remedy = _with_recorded_facts(study, title, remedy)
         return Words(
             title=title,
             evidence=f"The step waits {ms(wait_sizes(study).ms[Wait.DATA])} for data. {remedy}",
@@ -67,6 +70,27 @@ def _workers(loader: ScriptCall, sources: Sources) -> str:
         return str(max(present, 1))  # each further worker might yield the same data again
     cores = int(sources.settings.get("cores") or 1) // int(sources.settings.get("local_ranks") or 1)
     return str(max(present, LEAST_WORKERS, min(cores, MOST_WORKERS)))
+
+
+def _with_recorded_facts(study: Study, title: str, remedy: str) -> tuple[str, str]:
+    """With workers already, the dataset's slowest line is the first thing to change."""
+    timeline, facts = study.timeline, []
+    workers, cores = loader_workers(timeline), as_number(recorded_setting(timeline, "cores"))
+    if workers == 0:
+        is_default = framework_of(timeline) == "trainer"
+        facts.append(f"The loader has no workers{', which is the default of Trainer' if is_default else ''}.")
+    elif workers and cores:
+        facts.append(f"The loader has {counted(workers, 'worker')}, on {counted(cores, 'usable core')}.")
+    if slowest := [call for call in recorded_calls(timeline, "dataset-line") if call.source][:MAX_LISTED]:
+        facts.append(f"Fetching a batch spends {', and '.join(map(_share_at_line, slowest))}.")
+        if workers:
+            title = f"Speed up {slowest[0].name} at {slowest[0].source}, which the loader's workers spend most time in"
+    return title, " ".join([*facts, remedy])
+
+
+def _share_at_line(call: ScriptCall) -> str:
+    inside = f", inside {call.library}" if call.library else ""
+    return f"{percent(call.number('share'))} of its time in {call.name} ({call.source}{inside})"
 
 
 def _more_workers(study: Study) -> tuple[str, str]:

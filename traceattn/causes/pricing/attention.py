@@ -45,7 +45,7 @@ def preferred_backend(platform: Platform, shape: Shape) -> str:
     return next((backend for backend in order if not obstacles_to(backend, shape, platform)), EFFICIENT)
 
 
-def _per_work(work: StepWork, which: Mask, figure: Callable[[CallKind], float | None]) -> Floats:
+def per_work(work: StepWork, which: Mask, figure: Callable[[CallKind], float | None]) -> Floats:
     attention = work.study.attention
     kind_of_work = pick(attention.call_kind, work.attention_call)
     table = np.full(len(attention.kinds) + 1, math.nan)
@@ -67,7 +67,7 @@ def fuse(step: EditableStep, which: Mask, rewrite: Rewrite, spread: Spread = NEW
     whole_call_ns = work.attention_totals(step.device_ns[0])
     step.set(which & is_main, whole_call_ns, CERTAIN)
     step.remove(which & ~is_main)
-    new_ns = _per_work(work, which, new_call_ns)
+    new_ns = per_work(work, which, new_call_ns)
     step.shorten(which & is_main, new_ns, spread, BLIND_FUSED_SHARE)
     if plan:
         step.scale_host(which, plan.fused_host_share)
@@ -90,7 +90,7 @@ def switch(step: EditableStep, which: Mask, rewrite: Rewrite) -> None:
         skipped = 0.5 if shape.causal and not kind.shape.causal else 1
         return skipped * backend_slowdown(work.platform, backend) / backend_slowdown(work.platform, kind.backend)
 
-    step.device_ns[:, which] *= _per_work(work, which, ratio)[which]
+    step.device_ns[:, which] *= per_work(work, which, ratio)[which]
     step.scale(which, OTHER_BACKEND_SPREAD)
 
 

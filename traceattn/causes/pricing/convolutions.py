@@ -1,6 +1,6 @@
 """The layout of convolutions and batch norms, and what they would take in channels-last."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from traceattn.cost.times import STREAMING_SHARE_OF_BANDWIDTH
 from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.work import StepWork
+from traceattn.timeline.model import Timeline
 from traceattn.trace.events import Floats, Mask
 from traceattn.trace.inputs import ELEMENT_BYTES
 
@@ -20,7 +21,14 @@ DEPTHWISE_SHARE_OF_PEAK = 0.25  # of the bandwidth or of the fp32 peak, whicheve
 
 _TRANSPOSE = r"(?i)nchwToNhwc|nhwcToNchw|ncdhwToNdhwc|ndhwcToNcdhw"
 _CHANNELS_LAST_KERNEL = r"(?i)nhwc|channels_last|batchnorm_(fwtr|bwtr|fwinf)"
+_FLAG_POSITIONS = {"benchmark": 6, "deterministic": 7}
 IMAGE_RANK = 4  # batch, channels, height and width
+
+
+def cudnn_flag(timeline: Timeline, name: Literal["benchmark", "deterministic"]) -> bool | None:
+    """A switch of `torch.backends.cudnn`, which its ops get as an argument. None if none ran, or without shapes."""
+    rows = timeline.ops.named("^aten::cudnn_convolution$").row
+    return timeline.events.inputs_of(rows[-1]).flag(_FLAG_POSITIONS[name]) if len(rows) else None
 
 
 def image_and_weight(kind: OpKind) -> tuple[int, int]:

@@ -23,7 +23,7 @@ BLIND_AUTOCAST_ON_SHARE = 0.1  # the same, of the time
 AMPERE, VOLTA = (8, 0), (7, 0)  # the first GPUs with TF32 and bf16, and the first with fp16 tensor cores
 
 
-def _named_as(work: StepWork, dtype: NamedDtype) -> Mask:
+def named_as(work: StepWork, dtype: NamedDtype) -> Mask:
     """Matmuls and convolutions whose kernel's name gives this dtype, where no op gives one, as in a CUDA graph."""
     has_dtype = work.ops_where(lambda kind: kind.family in PRODUCTS and kind.dtype is not None)
     named = np.isin(work.own_category, (Category.MATMUL, Category.CONVOLUTION)) & ~has_dtype
@@ -34,14 +34,14 @@ def _named_as(work: StepWork, dtype: NamedDtype) -> Mask:
 def fp32_products(work: StepWork) -> Mask:
     """Matmuls and convolutions on fp32 tensors, with TF32 or without."""
     by_op = work.ops_where(lambda kind: kind.family in PRODUCTS and kind.dtype == "fp32")
-    return by_op | _named_as(work, "fp32") | without_tensor_cores(work)
+    return by_op | named_as(work, "fp32") | without_tensor_cores(work)
 
 
 def without_tensor_cores(work: StepWork) -> Mask:
     """fp32 matmuls that TF32 was not allowed for."""
     by_name = work.timeline.events.map_names(work.work.row, lambda name: ran_on_tf32(traits_of(name)) is False, bool)
-    by_op = work.ops_where(lambda kind: kind.tf32 is False) & ~_named_as(work, "narrow") & ~_named_as(work, "fp64")
-    return (work.own_category == Category.MATMUL) & (by_op | (by_name & _named_as(work, "fp32")))
+    by_op = work.ops_where(lambda kind: kind.tf32 is False) & ~named_as(work, "narrow") & ~named_as(work, "fp64")
+    return (work.own_category == Category.MATMUL) & (by_op | (by_name & named_as(work, "fp32")))
 
 
 def has_mixed_precision(work: StepWork, in_fp32: Mask) -> bool:
@@ -55,7 +55,7 @@ def has_mixed_precision(work: StepWork, in_fp32: Mask) -> bool:
     has_all_flops = not np.isnan(flops[in_fp32]).any()
     if has_all_flops and other_flops > AUTOCAST_ON_SHARE * fp32_flops:
         return True
-    narrow = _named_as(work, "narrow")
+    narrow = named_as(work, "narrow")
     if not (fp32_flops and has_all_flops):
         narrow |= work.ops_where(lambda kind: kind.family in PRODUCTS and kind.dtype in HALF_DTYPES)
         narrow |= work.study.attention.work_where(lambda kind: kind.shape.dtype in HALF_DTYPES)[work.window]
