@@ -29,6 +29,13 @@ PLOTS = ("budget", "waiting", "timeline", "speedup", "calls", "efficiency", "roo
 _TABLES = ("steps", "attention", "calls", "kernels", "ops", "waits", "layers", "ranks", "collectives")
 
 
+class _Findings(tuple[Finding, ...]):
+    """A tuple's own text would run them together."""
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(repr, self)) or "()"
+
+
 class Report(Result):
     """Get one from `traceattn.load` or `traceattn.record`. docs/python.md describes the DataFrames' columns."""
 
@@ -76,12 +83,12 @@ class Report(Result):
     @property
     def fixes(self) -> tuple[Finding, ...]:
         """The findings that advise a fix, best first."""
-        return tuple(one for one in self.findings if one.kind == "advice" and one.fix)
+        return _Findings(one for one in self.findings if one.kind == "advice" and one.fix)
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         """Each has a `code` and a `text`: doubts first, then advice by predicted gain, then notes."""
-        return self._summary.findings
+        return _Findings(self._summary.findings)
 
     @cached_property
     def steps(self) -> "pd.DataFrame":

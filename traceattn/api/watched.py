@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from traceattn.api.report import Report
+from traceattn.api.report import Report, _Findings
 from traceattn.api.result import to_json
 from traceattn.causes.finding import Finding
 from traceattn.errors import TraceError
@@ -55,7 +55,7 @@ class WatchedRun(Report):
     @property
     def findings(self) -> tuple[Finding, ...]:
         """Those of the run, and then those of its latest trace."""
-        return (*self.run.findings, *(self._trace.findings if self._trace else ()))
+        return _Findings((*self.run.findings, *(self._trace.findings if self._trace else ())))
 
     def plot(self, kind: str = "run", *, step: int = 0) -> Any:
         """A plotly figure: the step over the whole `run`, `run-memory`, or any plot of the latest trace."""

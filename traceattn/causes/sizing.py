@@ -5,6 +5,7 @@ import math
 import msgspec
 
 from traceattn.cost.gpus import peak_of
+from traceattn.cost.times import Gpu
 from traceattn.quantities import counted, number
 from traceattn.replay.prediction import Prediction
 from traceattn.replay.scenarios import MOST_FACTOR, Amount, Scenario, Size
@@ -123,6 +124,8 @@ def describe_size(size: Size, study: Study) -> list[str]:
         parts.append("the other lengths grow by the same factor")
     if size.gpu:
         parts.append(f"on {size.gpu.name}, with the same host")
+        if not (own := Gpu(study.peak, study.attention_platform)).is_same_chip(own.replaced_by(size.gpu)):
+            parts.append("from its data sheet, and not checked by a run")
         is_in_bf16 = any(kind.dtype == "bf16" for kind in study.roofline.kinds)
         if is_in_bf16 and size.gpu.compute_capability and size.gpu.compute_capability < AMPERE:
             parts.append("in fp16, as it has no bf16")

@@ -44,6 +44,10 @@ class Peak:
         return None if tflops is None else tflops * 1e3
 
     @property
+    def is_amd(self) -> bool:
+        return self.pattern.startswith("MI")
+
+    @property
     def bytes_per_ns(self) -> float | None:
         return self.memory_gb_per_s
 

@@ -13,8 +13,9 @@ from traceattn.attention.flops import count_flops
 from traceattn.attention.obstacles import CUDNN, Platform
 from traceattn.attention.shape import Shape
 from traceattn.attention.signatures import Phase
-from traceattn.cost.gpus import Peak
+from traceattn.cost.gpus import Peak, peak_of
 from traceattn.cost.kinds import OpKind
+from traceattn.trace.header import Device
 from traceattn.trace.inputs import ELEMENT_BYTES
 
 Precision = Literal["fp8", "half", "tf32", "fp32"]
@@ -64,6 +65,15 @@ def misaligned_size(kind: OpKind, item_bytes: int) -> int | None:
 class Gpu:
     peak: Peak | None  # None for a CPU, and for a GPU that is not in the table
     platform: Platform
+
+    def replaced_by(self, device: Device) -> "Gpu":
+        """With the same software."""
+        return Gpu(peak_of(device.name), msgspec.structs.replace(self.platform, device=device))
+
+    def is_same_chip(self, other: "Gpu") -> bool:
+        """They differ at most in their memory, and so run the same kernels."""
+        has_same_design = self.platform.device.compute_capability == other.platform.device.compute_capability
+        return has_same_design and self.flops_per_ns("half") == other.flops_per_ns("half")
 
     def flops_per_ns(self, precision: Precision) -> float | None:
         """What a good matmul reaches. Where the GPU lacks a precision, the next wider one runs."""

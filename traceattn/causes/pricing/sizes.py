@@ -12,7 +12,6 @@ from traceattn.attention.obstacles import CUDNN, FUSED_BACKENDS, obstacles_to
 from traceattn.attention.shape import Shape
 from traceattn.causes.pricing.attention import preferred_backend, shape_now
 from traceattn.cost.families import PRODUCTS
-from traceattn.cost.gpus import peak_of
 from traceattn.cost.growth import Growth, has_own_length
 from traceattn.cost.kernels import dtype_in_name, ran_on_tf32, traits_of
 from traceattn.cost.kinds import HALF_DTYPES, OpKind
@@ -31,8 +30,9 @@ from traceattn.trace.inputs import ELEMENT_BYTES
 # How far all new times may be off together. benchmarks/sizes.md has the measurements.
 DOUBT_PER_DOUBLING = 0.04  # of an op's time at another size
 SAME_CHIP_DOUBT = 0.05  # on a GPU that differs only in its memory, as H100 and H200 do
-OTHER_CHIP_DOUBT = 0.35  # on any other, which was checked only op by op
-UNMODELLED_DOUBT = 0.5  # on any other, of an op whose FLOPs and bytes are unknown
+OTHER_CHIP_DOUBT = 0.35  # on any other, of matmuls and memory-bound ops, which were checked only op by op
+OTHER_KERNEL_DOUBT = 0.8  # there, of attention, convolutions and ops whose FLOPs and bytes are unknown
+OTHER_MAKER_DOUBT = 1.2  # between NVIDIA and AMD, of all ops
 # An op without a model is taken for one that reaches this share of its category's limit.
 UNMODELLED_SHARE_OF_LIMIT = 0.8
 MERGED_HOST_SHARE = Spread(1, 0.88, 1.12)  # the passes that stay are traced in few steps, and differ by about so much
@@ -43,9 +43,7 @@ def resize_work(step: EditableStep) -> None:
     """Comes after all fixes, so that it acts on the ops that they leave."""
     work, size = step.work, step.size
     old = Gpu(work.peak, work.platform)
-    new = old
-    if size.gpu:
-        new = Gpu(peak_of(size.gpu.name), msgspec.structs.replace(work.platform, device=size.gpu))
+    new = old.replaced_by(size.gpu) if size.gpu else old
     resized = _ratios(step, old, old) if size.changes_shapes else np.ones(len(work))
     ratio = _ratios(step, old, new) if size.gpu else resized
     doubt = DOUBT_PER_DOUBLING * np.abs(np.log2(resized))
@@ -64,12 +62,13 @@ def resize_work(step: EditableStep) -> None:
 
 
 def _gpu_doubt(work: StepWork, old: Gpu, new: Gpu) -> Floats:
-    is_same_chip = old.platform.device.compute_capability == new.platform.device.compute_capability
-    if is_same_chip and old.flops_per_ns("half") == new.flops_per_ns("half"):
+    if old.is_same_chip(new):
         doubt = np.full(len(work), SAME_CHIP_DOUBT)
+    elif old.peak and new.peak and old.peak.is_amd != new.peak.is_amd:
+        doubt = np.full(len(work), OTHER_MAKER_DOUBT)
     else:
-        is_modelled = ~np.isnan(work.of_ops(_moved_bytes)) | (work.category == Category.ATTENTION)
-        doubt = np.where(is_modelled, OTHER_CHIP_DOUBT, UNMODELLED_DOUBT)
+        has_own_kernels = np.isin(work.category, (Category.ATTENTION, Category.CONVOLUTION))
+        doubt = np.where(has_own_kernels | np.isnan(work.of_ops(_moved_bytes)), OTHER_KERNEL_DOUBT, OTHER_CHIP_DOUBT)
     return np.where(_leaves_device(work), 0, doubt)
 
 
