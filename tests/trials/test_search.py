@@ -1,6 +1,7 @@
 """The rounds and the proof, on a made-up script whose true steps are known."""
 
 import dataclasses
+import itertools
 import math
 import random
 
@@ -57,6 +58,9 @@ class Script:
         findings = [msgspec.structs.replace(summary.findings[0], kind="advice", fix=fix) for fix in self.advice(fixes)]
         summary = msgspec.structs.replace(summary, step_ms=times, findings=tuple(findings))
         return Run(summary, advisor_of(self.report), (self.observed(fixes),), one.name)
+
+    def time(self, one, first):
+        return self.run(one).sample
 
     def has_time_for(self, variants):
         return len(self.started) + len(variants) <= self.most_starts
@@ -131,6 +135,19 @@ def test_time_is_kept_for_the_proof(tried):
     result, _ = tried(lambda fixes: 100 / 2 ** len(fixes), advice=lambda _: ["bf16", "compile"], most_starts=7)
     assert (result.best, result.proof.pairs, result.stopped) == ("bf16", 2, "out-of-time")
     assert [one.fix for one in result.untried] == ["compile"]
+
+
+def test_a_large_gain_needs_no_repeat_before_the_proof(tried):
+    base_ms = itertools.cycle([100, 110])
+    result, started = tried(lambda fixes: 20 if fixes else next(base_ms), "bf16")
+    assert result.best == "bf16" and len(started) == 3 + 2 * search.LEAST_PAIRS
+
+
+def test_a_gain_that_there_was_no_time_to_repeat_is_not_called_none(tried):
+    base_ms = itertools.cycle([100, 150])
+    result, _ = tried(lambda fixes: 50 if fixes else next(base_ms), "bf16", most_starts=3)
+    assert (result.patch, result.trials[0].settled) == (None, False)
+    assert "With bf16 it seemed 2.45x as fast" in result.verdict and "bf16      unsure" in str(Trial(result))
 
 
 def test_a_one_off_cost_is_paid_back(tried):

@@ -2,6 +2,7 @@
 
 import math
 import re
+import statistics
 import time
 from collections import Counter
 from collections.abc import Sequence
@@ -21,7 +22,9 @@ from traceattn.trials.inputs import Check, judge_masks
 from traceattn.trials.records import JOINER
 from traceattn.trials.runs import Run
 from traceattn.trials.search import StopError
+from traceattn.trials.timings import Sample
 from traceattn.trials.variants import Variant
+from traceattn.waits.step_time import StepTime
 
 # A run has hung once it finishes no step for this many times as long as the whole baseline took.
 HANG_FACTOR = 3
@@ -45,7 +48,7 @@ class Terminated(KeyboardInterrupt):
 
 
 class Starts:
-    """Each run gets a folder that is named after its variant, and a repeat has a number after that."""
+    """Each run gets a folder that is named after its variant, and a repeat, which is only timed, has a number too."""
 
     def __init__(self, plan: Plan, minutes: float, hang_s: float | None, say: Progress) -> None:
         self.held_back: HeldBack | None = None  # by all the starts so far
@@ -57,6 +60,7 @@ class Starts:
         self._hang_s = hang_s
         self._say = say
         self._took_s: dict[str, float] = {}  # by the name of the variant, in its latest run
+        self._longest_s: dict[str, float] = {}
         self._runs_of: Counter[str] = Counter()
         self._masks: Check | None = None
 
@@ -90,8 +94,14 @@ class Starts:
         except TraceError as error:
             return f"its trace cannot be used: {error}"
 
+    def time(self, variant: Variant, first: Run) -> Sample | str:
+        start = self._start(variant.name, variant, self._hang_after_s(variant), replace(self._plan, times_only=True))
+        if not start.step_ms:
+            return f"{start.failure()} (see {start.log})"
+        return first.sample_of(StepTime(statistics.fmean(start.step_ms), "recorded", start.step_ms), start.ranks[0])
+
     def has_time_for(self, variants: Sequence[Variant]) -> bool:
-        needed_s = sum(self._took_s.get(variant.name, self._took_s["baseline"]) for variant in variants)
+        needed_s = sum(self._took_s.get(variant.name, self._longest_s["baseline"]) for variant in variants)
         return time.monotonic() + needed_s <= self._deadline_s
 
     def check_masks(self) -> Check:
@@ -116,26 +126,27 @@ class Starts:
             variables=variant.variables,
             timeout_s=self._deadline_s - time.monotonic(),
             hang_after_s=hang_after_s,
-            start_up_s=self._took_s.get("baseline", math.inf),
+            start_up_s=self._longest_s.get("baseline", math.inf),
             redraw=name == "rerun",
             read_masks=name == "masks",
             progress=self._say,
         )
         self.count += 1 + start.was_restarted
         self._took_s[name] = start.outcome.wall_s
+        self._longest_s[name] = max(self._longest_s.get(name, 0), start.outcome.wall_s)
         if start.outcome.held_back:
             self.held_back = (self.held_back or HeldBack()) | start.outcome.held_back
         stopped = start.outcome.stopped
         if stopped == "interrupted" or stopped == "terminated":
             raise StopError(stopped)
-        if stopped and not start.hung_after_s and not start.is_recorded:
+        if stopped and not start.hung_after_s and not (start.is_recorded or start.step_ms):
             raise StopError("out-of-time")
         return start
 
     def _hang_after_s(self, variant: Variant) -> float:
         # The baseline may have found its compiled code in the disk cache, where a fix has to compile anew.
         compiles = self._base.is_compiled or any(FIXES[fix].compiles for fix in variant.parts)
-        usual_s = max(LEAST_HANG_S, HANG_FACTOR * self._took_s["baseline"])
+        usual_s = max(LEAST_HANG_S, HANG_FACTOR * self._longest_s["baseline"])
         return self._hang_s or usual_s + (COMPILE_ALLOWANCE_S if compiles else 0.0)
 
 

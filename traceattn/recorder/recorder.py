@@ -102,12 +102,14 @@ class Recorder:
         *,
         upsets: Callable[[], int] = compilations,
         origin: Origin = MARKED_BY_USER,
+        times_only: bool = False,
         on_written: Callable[[], object] = silent,
     ) -> None:
         self.done = False
         self.phase: Phase = "first"  # of the step that is running
         self.problem: TraceError | None = None
         self._options = options
+        self._times_only = times_only
         self._say = progress or silent
         self._session = Session(path, options, Peers(), self._say, upsets, origin)
         self._session.on_written = on_written
@@ -118,6 +120,11 @@ class Recorder:
     def paths(self) -> list[Path]:
         """The files that this rank has written so far."""
         return list(self._session.paths)
+
+    @property
+    def step_ms(self) -> list[float]:
+        """The steps that were timed without the profiler."""
+        return list(self._session.timer.timing.step_ms)
 
     def __enter__(self) -> "Recorder":
         if self._phases is not None:
@@ -184,6 +191,9 @@ class Recorder:
                 self._say(f"Timing {schedule.timed} steps without the profiler")
                 gc.collect()
                 yield from session.timer.time_steps(schedule.timed)
+                if self._times_only:
+                    yield "host"  # An observer learns from the next phase that the timing is over.
+                    return
                 yield from session.timer.time_host_issue(schedule.host)
             overhead = measure_overhead(self._options)
             yield from session.probe()

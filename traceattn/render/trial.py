@@ -42,6 +42,8 @@ def _patch(result: TrialSummary) -> list[Block]:
 
 def _status(row: TrialRow) -> str:
     """A row of a later round is held against the winner before it."""
+    if not row.settled:
+        return "unsure"
     link = {"faster": "than", "slower": "than", "same": "as"}.get(row.status)
     return f"{row.status} {link} {row.against}" if link and row.against else row.status
 

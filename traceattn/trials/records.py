@@ -57,6 +57,7 @@ class TrialRow(Struct, frozen=True, kw_only=True):
     runs: int = 0  # of the script with these fixes, whose mean is `step_ms`
     patch: str | None = None  # the unified diff that was measured
     command: str | None = None  # that was measured, if it is not the user's own
+    settled: bool = True  # False where the status is `same` only because its runs were too few or too uneven
 
 
 class Part(Struct, frozen=True, kw_only=True):

@@ -12,7 +12,7 @@ from traceattn.report.records import Summary
 from traceattn.trace.formats.recording import FORMAT_VERSION, Recorded
 from traceattn.trace.formats.trial import Observed
 from traceattn.trials.timings import DEVICE_BOUND_SCATTER, HOST_BOUND_SCATTER, Sample
-from traceattn.waits.step_time import STANDARD_ERRORS
+from traceattn.waits.step_time import STANDARD_ERRORS, StepTime
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,14 @@ class Run:
 
     @property
     def sample(self) -> Sample:
-        queued_share = None if self.on_gpu else self.observed.queued_share  # a GPU works on during such a wait
+        return self.sample_of(self.summary.step, self.observed)
+
+    def sample_of(self, step: StepTime, observed: Observed) -> Sample:
+        """For this run, or for a repeat of it that was only timed."""
+        queued_share = None if self.on_gpu else observed.queued_share  # a GPU works on during such a wait
         between_runs = DEVICE_BOUND_SCATTER if self.summary.bound == "device" else HOST_BOUND_SCATTER
-        within_run = share_of(self.summary.step.noise_ms or 0, STANDARD_ERRORS * self.step_ms)
-        return Sample(self.step_ms, self.step_ms * (1 - (queued_share or 0)), max(between_runs, within_run))
+        within_run = share_of(step.noise_ms or 0, STANDARD_ERRORS * step.ms)
+        return Sample(step.ms, step.ms * (1 - (queued_share or 0)), max(between_runs, within_run))
 
     @property
     def settling_s(self) -> float | None:

@@ -14,11 +14,12 @@ from traceattn.trials.judging import judge, took_effect, unmeasured_row
 from traceattn.trials.planning import Candidate, Fixes, Planner, advised_fixes
 from traceattn.trials.records import JOINER, StopCause, TrialRow, TrialStatus
 from traceattn.trials.runs import Run
-from traceattn.trials.timings import Speedup, Timings
+from traceattn.trials.timings import Sample, Speedup, Timings
 from traceattn.trials.variants import Variant
 
 # A smaller change of the step counts as none. Work on the CPU shares its cores and caches with all else.
 LEAST_GAIN_ON_GPU, LEAST_GAIN_ON_CPU = 0.01, 0.05
+LISTED_BASE_RUNS = 2  # the baseline and the rerun have rows, and their repeats do not
 MOST_RUNS = 3  # of one variant, to settle its row
 MOST_TRIES = 2  # of one fix, which another can have opened the way for
 LEAST_PAIRS, MOST_PAIRS = 2, 5  # of the proof
@@ -35,6 +36,9 @@ class Starter(Protocol):
 
     def run(self, variant: Variant, *, is_rerun: bool = False) -> Run | str:
         """The run, or why it failed."""
+
+    def time(self, variant: Variant, first: Run) -> Sample | str:
+        """Another run like `first`, which is only timed; or why it failed."""
 
     def check_masks(self) -> Check: ...
 
@@ -127,7 +131,7 @@ class Search:
             self.rows[frozenset(candidate.variant.parts)] = row
         del self.waiting[0]
         outcome = f"{ms(row.step_ms)} a step" if row.step_ms else f"as {row.reason}"
-        self._starter.say(f"{row.fix}: {row.status}, {outcome}")
+        self._starter.say(f"{row.fix}: {row.status if row.settled else 'unsure'}, {outcome}")
         return row
 
     def _proof_runs(self) -> list[Variant]:
@@ -139,10 +143,15 @@ class Search:
         if row.status != "same":
             return row
         new = self._measured[frozenset(candidate.variant.parts)]
-        self.rows[new.key] = _with_note(row, "it was stopped before its speed was settled")
+        self.rows[new.key] = _with_note(replace(row, settled=False), "it was stopped before its speed was settled")
         status = self._settle(on, new)
         row = self._with_timing(replace(row, status=status or "same"), new)
-        return row if status else _with_note(row, "its runs vary too much to tell, so stop other work on this machine")
+        if status:
+            return row
+        why = "its runs vary too much to tell, so stop other work on this machine"
+        if self.timings.runs(new.key) < MOST_RUNS:
+            why = "it could not be repeated often enough to be sure, so allow more --minutes"
+        return _with_note(replace(row, settled=False), why)
 
     def _first_run(self, candidate: Candidate, on: Measured) -> TrialRow:
         variant, notes = candidate.variant, list(candidate.notes)
@@ -183,29 +192,32 @@ class Search:
 
     def _settle(self, before: Measured, after: Measured) -> TrialStatus | None:
         while (status := self.timings.status(before.key, after.key, self._least_gain)) is None:
-            pair = [before.variant, after.variant]
-            is_spent = self.timings.runs(after.key) >= MOST_RUNS
-            if is_spent or not self._starter.has_time_for([*pair, *self._proof_runs()]) or not self._repeat(pair):
+            needed = [before.variant, after.variant, *self._proof_runs()]
+            is_spent = self.timings.runs(after.key) >= MOST_RUNS or not self._starter.has_time_for(needed)
+            if is_spent or not self._repeat([before, after]):
                 break
         return status
 
-    def _repeat(self, variants: Sequence[Variant]) -> bool:
+    def _repeat(self, pair: Sequence[Measured]) -> bool:
         """Whether all of them ran. Only then do they count, so that the pairs stay whole."""
         samples = []
-        for variant in variants:
-            run = self._starter.run(variant)
-            if isinstance(run, str):
-                self._starter.say(f"{variant.name}: {run}")
+        for variant, first in pair:
+            sample = self._starter.time(variant, first)
+            if isinstance(sample, str):
+                self._starter.say(f"{variant.name}: {sample}")
                 return False
-            samples.append(run.sample)
-        for variant, sample in zip(variants, samples, strict=True):
-            self.timings.add(frozenset(variant.parts), sample)
+            samples.append(sample)
+        for measured, sample in zip(pair, samples, strict=True):
+            self.timings.add(measured.key, sample)
         return True
 
     def _with_timing(self, row: TrialRow, measured: Measured) -> TrialRow:
         step_ms = self.timings.step_ms(measured.key)
-        speedup = self.timings.step_ms(self.base.key) / step_ms
-        return replace(row, step_ms=step_ms, speedup=speedup, runs=self.timings.runs(measured.key))
+        base_ms, base_runs = self.timings.step_ms(self.base.key), self.timings.runs(self.base.key)
+        row = replace(row, step_ms=step_ms, speedup=base_ms / step_ms, runs=self.timings.runs(measured.key))
+        if abs(base_ms / self.base.run.step_ms - 1) > self._least_gain and base_runs > LISTED_BASE_RUNS:
+            return _with_note(row, f"the speed-up is against {ms(base_ms)}, the mean of {base_runs} runs with no fix")
+        return row
 
     def _drop_idle_parts(self) -> None:
         """A later fix can leave an earlier one with nothing to gain. The last has just shown its own gain."""
@@ -226,7 +238,7 @@ class Search:
             self._starter.say(
                 f"proof: the script as it is and with {self.best.variant.name}, pair {self.proof_pairs + 1}"
             )
-            if not self._repeat(pair[:: -1 if self.proof_pairs % 2 else 1]):
+            if not self._repeat([self.base, self.best][:: -1 if self.proof_pairs % 2 else 1]):
                 return
             self.proof_pairs += 1
             speedup = self.speedup()

@@ -149,6 +149,9 @@ def _no_win(rows: Sequence[TrialRow], untried: Sequence[Untried], base: Run, pro
     if changers := [row.fix for row in rows if row.status == "changes-loss"]:
         names = " and with ".join(changers)
         return f"{step}. No fix made it faster and kept the losses and batches, which changed with {names}."
+    if unsure := [row for row in rows if not row.settled and (row.speedup or 0) > 1]:
+        best = max(unsure, key=lambda row: row.speedup or 0)
+        return f"{step}. With {best.fix} it seemed {times(best.speedup or 0)} as fast, but that could not be confirmed."
     return f"{step}. No fix that was measured made it faster beyond noise."
 
 

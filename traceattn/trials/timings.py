@@ -16,6 +16,10 @@ from traceattn.trials.records import TrialStatus
 # The least standard deviation between runs that is assumed: half of the noise that `replay.constants` gives.
 DEVICE_BOUND_SCATTER, HOST_BOUND_SCATTER = DEVICE_STEP_NOISE / 2, HOST_STEP_NOISE / 2
 
+# A variant's first run and two without it say too little of the scatter to make even a fivefold gain sure. So a gain
+# this large, and this many times their spread, counts at once. The proof has the last word on it, with runs of its own.
+CLEAR_SPEEDUP, CLEAR_SPREADS = 1.25, 4
+
 Confidence = Literal[95, 99]
 # Student's t, two-sided, by degrees of freedom. Between two entries the lower counts.
 _STUDENT: dict[Confidence, dict[int, float]] = {
@@ -77,10 +81,17 @@ class Timings:
         """
         both = [self.speedup(before, after, 99, time=time) for time in ("step_ms", "unqueued_ms")]
         if all(one.likeliest >= 1 + least_gain for one in both):
-            return "faster" if all(one.low > 1 for one in both) else None
+            is_clear = all(self._is_clear(one.likeliest) for one in both)
+            return "faster" if is_clear or all(one.low > 1 for one in both) else None
         if all(one.likeliest <= 1 / (1 + least_gain) for one in both):
             return "slower" if all(one.high < 1 for one in both) else None
         return "same"
+
+    def _is_clear(self, speedup: float) -> bool:
+        """The spread is that between the slowest and the fastest run of a variant, for the one where it is widest."""
+        logs = [_logs(samples, "step_ms") for samples in self._samples.values() if len(samples) > 1]
+        spread = max((max(one) - min(one) for one in logs), default=math.inf)
+        return speedup >= CLEAR_SPEEDUP and math.log(speedup) >= CLEAR_SPREADS * spread
 
 
 def _logs(samples: Sequence[Sample], time: str) -> list[float]:

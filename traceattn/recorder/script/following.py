@@ -133,6 +133,7 @@ class Follower:
             self._say,
             upsets=self._finder.upsets,
             origin=Origin(kind, FIRST_STEP, plan.script_steps),
+            times_only=plan.times_only,
             on_written=self._publish,  # SIGTERM may leave no later chance
         )
         self._say(f"Taking {_STEP_WORDS[kind]} as steps")
@@ -174,6 +175,7 @@ class Follower:
         status.over = True
         if self._recorder:
             self._recorder.close()
+            status.step_ms = self._recorder.step_ms if self._plan.times_only else []
             if self._recorder.problem:
                 status.problem = str(self._recorder.problem)
         try:

@@ -42,6 +42,7 @@ class Plan:
     options: Options
     keep_running: bool = False  # the script is not ended when the recording is
     allow_writes: bool = False  # or else the scratch layer holds them back
+    times_only: bool = False  # the recording ends after the timed steps, and leaves no trace
     quiet: bool = False  # no progress on the script's stderr
     # How long a script that looks as if it trains may only evaluate, before its module calls are taken as steps.
     optimizer_wait_s: float = OPTIMIZER_WAIT_S

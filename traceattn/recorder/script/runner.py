@@ -158,6 +158,6 @@ def _outcome(plan: Plan, followed: list[Status], exit_code: int, supervisor: Sup
     statuses = [status for status in followed if status.recording or status.has_optimizer or status.module_steps]
     paths = [path for status in statuses for path in status.paths]
     problem = next((status.problem for status in statuses if status.problem), None)
-    if not paths and not problem:
+    if not paths and not problem and not any(status.step_ms for status in statuses):
         problem = why_nothing(plan, followed, was_cut_short=bool(exit_code or supervisor.stopped))
     return Outcome(paths, exit_code, problem, supervisor.stopped, statuses, plan, wall_s)

@@ -26,6 +26,7 @@ class Status:
     ended_script: bool = False
     may_be_killed: bool = False  # the script has had its turn to tidy up, and the process might never end by itself
     paths: list[Path] = field(default_factory=list)
+    step_ms: list[float] = field(default_factory=list)  # the timed steps, if the plan asks for nothing else
     problem: str | None = None
     observer_result: str | None = None
 

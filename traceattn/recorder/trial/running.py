@@ -44,6 +44,12 @@ class Start:
         return bool(self.outcome.paths) and self.ended_well
 
     @property
+    def step_ms(self) -> tuple[float, ...]:
+        """Of the lowest rank, in a start that was only timed. Empty if that failed."""
+        timed = [status.step_ms for status in self.outcome.statuses if status.step_ms]
+        return tuple(timed[0]) if timed and self.ended_well and not self.outcome.problem else ()
+
+    @property
     def ended_well(self) -> bool:
         """A script may well fail in its clean-up once we have ended it. That spoils no recording."""
         outcome = self.outcome
@@ -133,7 +139,7 @@ def start_script(
             replace(plan, quiet=True, observer=_OBSERVER, observer_spec=msgspec.json.encode(config).decode()),
             timeout_s=timeout_s,
             give_up=has_hung,
-            may_restart=not read_masks,  # The masks are wanted, and no trace.
+            may_restart=not (read_masks or plan.times_only),  # Neither is meant to leave a trace.
             # The order of a set of strings can decide a script's vocabulary, or its classes.
             environment={
                 "PYTHONHASHSEED": os.environ.get("PYTHONHASHSEED", "0"),
