@@ -54,7 +54,7 @@ class _Writer:
     def __init__(self, loop: Statement, node: ast.For, list_name: str) -> None:
         self.refusal = UnpatchableError(f"the loop at {loop.source} is no plain arithmetic, so batch it by hand")
         self._loop, self._variables = loop, _names(node.target)
-        self._clause = f"for {ast.unparse(node.target)} in {list_name}"
+        self._clause = f"for {loop.file.code(node.target)} in {list_name}"
 
     def is_read_elsewhere(self) -> bool:
         """Whether other code reads a variable that only this loop sets."""

@@ -52,7 +52,7 @@ class SourceFile:
         if not found:
             statement = self.statement_at(place.line)
             found = [one for one in self.calls() if one.statement == statement]
-            found = [one for one in found if one.name == name] or [one for one in found if one.is_outermost]
+            found = [one for one in found if one.name == name] or [one for one in found if one.is_outermost] or found
         if len(found) != 1:
             raise UnpatchableError(f"the call at {self.name}:{place.line} could not be told from others")
         return found[0]

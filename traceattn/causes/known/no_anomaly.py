@@ -18,6 +18,7 @@ from traceattn.timeline.categories import BACKWARD, FORWARD
 # Without tracebacks, the host's time for a launch of the forward pass against that for one of the backward pass.
 # Chosen: both dispatch the same kinds of op.
 FORWARD_PACE = Spread(1, 0.6, 2)
+FORWARD_WORK = Spread(0.5, 0.25, 1.5)  # against the backward pass, which has two matmuls for each of its own
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +51,9 @@ class NoAnomaly(Cause[NanChecks]):
         work = step.work
         forward, backward = work.phase == FORWARD, (work.phase == BACKWARD) & ~match.which
         if step.study.plan is None:
-            # On the CPU a traceback is saved inside its op, and takes as long whatever the op.
-            step.scale(forward, Spread(1, 0.5, 1))
+            # On the CPU a traceback is saved inside its op, so only the backward pass tells what the ops need.
+            share = share_of(work.ms(backward), work.ms(forward))
+            step.scale(forward, Spread(*np.minimum(share * np.array(FORWARD_WORK), 1)))
         elif forward.any() and backward.any():
             dispatch_ns = dispatch_before_ns(work)
             share = share_of(float(dispatch_ns[backward].mean()), float(dispatch_ns[forward].mean()))

@@ -19,7 +19,10 @@ from traceattn.replay.constants import Spread
 from traceattn.replay.editable import EditableStep
 from traceattn.replay.memory import EditableMemory
 from traceattn.replay.study import Study
+from traceattn.replay.work import StepWork
 from traceattn.timeline.modules import Location
+from traceattn.trace.events import Mask
+from traceattn.trace.inputs import Inputs
 
 HALVED_SPREAD = Spread(1, 0.6, 1.5)  # around half the time, for half the bytes; chosen
 # A card for graphics has 1/32 or 1/64 of its fp32 rate in fp64, which then limits even elementwise ops. In fp32 they
@@ -39,7 +42,7 @@ class NoFp64(Cause[WorkMatch]):
 
     def detect(self, step: EditableStep) -> list[WorkMatch] | Absent:
         work = step.work
-        which = (work.ops_where(_has_fp64_tensor) | named_as(work, "fp64")) & step.remains
+        which = (_on_fp64_tensors(work) | named_as(work, "fp64")) & step.remains
         return [WorkMatch(work=work, which=which)] if which.any() else Absent("no op is seen to run in fp64")
 
     def price(self, match: WorkMatch, step: EditableStep) -> None:
@@ -87,9 +90,18 @@ class NoFp64(Cause[WorkMatch]):
         return Patch(changes, "a sum or a solver may need that precision")
 
 
-def _has_fp64_tensor(kind: OpKind) -> bool:
+def _on_fp64_tensors(work: StepWork) -> Mask:
+    if not work.platform.is_cpu:
+        return work.ops_where(lambda kind: _has_fp64_tensor(kind.inputs))
+    # On the CPU the work is the ops themselves, and only matmuls and convolutions have a kind.
+    events, rows = work.timeline.events, work.work.row
+    _, first, which = np.unique(events.inputs[rows], return_index=True, return_inverse=True)
+    return np.array([_has_fp64_tensor(events.inputs_of(row)) for row in rows[first].tolist()], bool)[which]
+
+
+def _has_fp64_tensor(inputs: Inputs) -> bool:
     """A Python number is recorded as a double too, but has no shape."""
-    return any(kind.inputs.dtype(at) == "fp64" and kind.inputs.shape(at) for at in range(_TENSOR_ARGUMENTS))
+    return any(inputs.dtype(at) == "fp64" and inputs.shape(at) for at in range(_TENSOR_ARGUMENTS))
 
 
 def _product_ns(kind: OpKind, gpu: Gpu) -> float | None:
