@@ -4,6 +4,7 @@ benchmarks/trials.py puts this folder on the scripts' path, so that they need no
 is made, pauses while torch.compile works, and ends with the profile. With TIME_ALONE, it prints the step and exits.
 """
 
+import atexit
 import fcntl
 import os
 import sys
@@ -54,6 +55,7 @@ def take_turn(torch):
     if observer := sys.modules.get("traceattn.recorder.trial.observer"):
         # Waiting for a turn is no part of a fix's one-off cost.
         observer.time = SimpleNamespace(monotonic=lambda: time.monotonic() - state.waited_s)
+    atexit.register(release)  # A run that is only timed has no profile.
     acquire()
 
 
