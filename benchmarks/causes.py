@@ -3,7 +3,7 @@
     python benchmarks/causes.py DIR [WORKLOAD ...]
 
 All predictions are saved in DIR before any changed script starts. Where the fix has a patch, that is what gets timed.
-It prints the first table of causes.md. Without a GPU it only rehearses, on tiny models.
+It prints a Markdown table. Without a GPU it only rehearses, on tiny models.
 """
 
 import argparse
@@ -40,7 +40,7 @@ from traceattn.trials.variants import make_variant
 
 WARM_STEPS, TIMED_STEPS = 3, 16
 SET_UP_S, TURN_S = 60, 20  # after which a process is given up
-WARMING = multiprocessing.get_context("fork").Semaphore(10)  # the GPU's memory holds so many steps at once
+WARMING = multiprocessing.get_context("fork").Semaphore(4)  # the GPU's memory holds so many steps at once
 
 SCRIPT = """\
 import copy

@@ -1,7 +1,8 @@
-"""Predictions for other sizes and GPUs against real runs. benchmarks/sizes.md has the results.
+"""Predictions for other sizes and GPUs against real runs.
 
 python benchmarks/sizes.py measure FOLDER     on a GPU; each prediction is written down before its run
-python benchmarks/sizes.py table FOLDER...    anywhere: the errors, and with two folders those between the GPUs
+python benchmarks/sizes.py record FOLDER      on a second GPU: only the models that are compared between GPUs
+python benchmarks/sizes.py table FOLDER...    anywhere: the errors. Name each folder after its GPU, such as H100
 """
 
 import json
@@ -36,7 +37,8 @@ CASES = {
     "neox": ({"batch": 4, "length": 384, "passes": 6}, {"micro-batch": {"batch": 24, "passes": 1}}),
 }
 FILLING = ("decoder", "encoder", "vit", "resnet", "roberta", "neox")  # whose largest batch is tried
-LARGER = (1.0, 1.15, 1.04, 1.08)  # than the predicted largest batch; the last two show how much room is left
+ON_BOTH_GPUS = ("decoder", "encoder", "vit", "resnet", "checkpointed", "roberta")
+LARGER = (1.0, 1.15)  # than the predicted largest batch
 FILLING_STEPS = 3
 
 
@@ -85,7 +87,7 @@ def run(name, settings, warmup, steps):
     return measured
 
 
-def measure(folder):
+def measure(folder, *, only_record):
     import sizes_models  # noqa: F401  (once, for all the forks)
 
     results, began = {}, time.monotonic()
@@ -96,19 +98,20 @@ def measure(folder):
         (folder / "results.json").write_text(json.dumps(results, indent=1))
         print(f"{time.monotonic() - began:4.0f} s", name, key, json.dumps(value)[:120], flush=True)
 
-    for name in CASES:
+    for name in ON_BOTH_GPUS if only_record else CASES:
         note(name, "recorded", forked(record, name, folder))
+    if only_record:
+        return
     for name in ("roberta", "roberta-512", "neox"):
         ((scenario, changed),) = CASES[name][1].items()
         note(name, scenario, forked(run, name, CASES[name][0] | changed, 16, 16))
-    for larger in LARGER:
-        for name in FILLING:
-            if largest := results[name]["recorded"]["largest_batch"]:
-                batch = math.ceil(largest[0] * larger)
-                note(name, f"batch={batch}", forked(run, name, CASES[name][0] | {"batch": batch}, FILLING_STEPS - 1, 1))
-        for name, (settings, changes) in CASES.items():
-            for scenario in changes.keys() - results[name].keys() if larger > 1 else ():
-                note(name, scenario, forked(run, name, settings | changes[scenario], 3, 5))
+    for name in FILLING:
+        for larger in LARGER if (largest := results[name]["recorded"]["largest_batch"]) else ():
+            batch = math.ceil(largest[0] * larger)
+            note(name, f"batch={batch}", forked(run, name, CASES[name][0] | {"batch": batch}, FILLING_STEPS - 1, 1))
+    for name, (settings, changes) in CASES.items():
+        for scenario in changes.keys() - results[name].keys():
+            note(name, scenario, forked(run, name, settings | changes[scenario], 3, 5))
 
 
 def table(folders):
@@ -122,7 +125,8 @@ def table(folders):
     for folder in folders:
         for name, runs in results[folder].items():
             report = traceattn.load(folder / f"{name}.json.gz")
-            others = {f"gpu={other.name}": results[other][name]["recorded"] for other in folders if other != folder}
+            elsewhere = [other for other in folders if other != folder and name in results[other]]
+            others = {f"gpu={other.name}": results[other][name]["recorded"] for other in elsewhere}
             for scenario, real in (runs | others).items():
                 if scenario != "recorded":
                     print(f"| {folder.name} | {name} | `{scenario}` | {compared(report.what_if(scenario), real)} |")
@@ -141,4 +145,7 @@ def compared(predicted, real):
 
 if __name__ == "__main__":
     command, *paths = sys.argv[1:]
-    measure(Path(paths[0])) if command == "measure" else table([Path(path) for path in paths])
+    if command == "table":
+        table([Path(path) for path in paths])
+    else:
+        measure(Path(paths[0]), only_record=command == "record")

@@ -242,10 +242,10 @@ def masked(pattern, kind="neither"):
 
 def in_math(mask_strides, head_dim=64):
     step, query = Step(), [4, 16, 4096, head_dim]
-    with step.inside("aten::scaled_dot_product_attention", query, query, query, [1, 16, 4096, 4096], 0.0, False):
-        with step.inside("aten::_scaled_dot_product_attention_math"):
-            step.op("aten::bmm", kernels=[(GEMM, 5000)]).op("aten::_softmax", kernels=[("softmax_warp_forward", 9000)])
-            step.op("aten::bmm", kernels=[(GEMM, 5000)])
+    call = step.inside("aten::scaled_dot_product_attention", query, query, query, [1, 16, 4096, 4096], 0.0, False)
+    with call, step.inside("aten::_scaled_dot_product_attention_math"):
+        step.op("aten::bmm", kernels=[(GEMM, 5000)]).op("aten::_softmax", kernels=[("softmax_warp_forward", 9000)])
+        step.op("aten::bmm", kernels=[(GEMM, 5000)])
     strides = [16 * 4096 * head_dim, 4096 * head_dim, head_dim, 1]
     step.paper.events[-1]["args"]["Input Strides"] = [strides] * 3 + [mask_strides, [], []]
     return step

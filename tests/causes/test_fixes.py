@@ -3,67 +3,10 @@
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from paper import BF16, CUDNN_FORWARD, FLASH_FORWARD, FP32, GEMM, POINTWISE, Paper
+from paper import CUDNN_FORWARD, FLASH_FORWARD, FP32, GEMM, POINTWISE
+from paper_steps import CONVOLUTION, FOREACH, MI300, SGEMM, TRANSPOSE, V100, Step, advice, advised, repeated, saved_us
 
 from traceattn.causes.registry import FIXES
-
-SGEMM = "void cutlass::Kernel2<cutlass_80_simt_sgemm_256x128_8x4_nn_align1>(Params)"
-FOREACH = "void at::native::multi_tensor_apply_kernel<BinaryOpScalarFunctor>()"
-MI300 = {"id": 0, "name": "AMD Instinct MI300X", "computeMajor": 9, "computeMinor": 4}
-V100 = {"id": 0, "name": "Tesla V100-SXM2-16GB", "computeMajor": 7, "computeMinor": 0}
-
-
-class Step:
-    """Ops that each launch some kernels, back to back on one stream. The host takes `host_us` for each launch."""
-
-    def __init__(self, host_us=10, **top_level):
-        self.paper, self.host_us, self.host, self.free = Paper(**top_level), host_us, 0, 0
-
-    def op(self, name, *inputs, kernels, dtype=BF16, strides=None, **link):
-        self.paper.op(name, self.host, self.host_us * len(kernels) - 1, *inputs, dtype=dtype, **link)
-        if strides:
-            self.paper.events[-1]["args"]["Input Strides"] = strides
-        for kernel, duration_us in kernels:
-            start = max(self.host + 8, self.free + 1)
-            self.paper.launch(kernel, self.host + 2, start, duration_us, thread=link.get("thread", 1))
-            self.host, self.free = self.host + self.host_us, start + duration_us
-        return self
-
-    def matmul(self, size, duration_us, *, dtype=BF16, columns=None):
-        kernel = SGEMM if dtype == FP32 else GEMM
-        return self.op("aten::mm", [size, size], [size, columns or size], kernels=[(kernel, duration_us)], dtype=dtype)
-
-    def pointwise(self, duration_us=100, name="aten::gelu", kernel=POINTWISE):
-        return self.op(name, [8192, 8192], kernels=[(kernel, duration_us)])
-
-    def sdpa(self, duration_us, kernel, mask=None, strides=None):
-        query = [4, 16, 4096, 64]
-        inputs = (query, query, query, mask, 0.0, False)
-        strides = strides and [[4194304, 262144, 64, 1]] * 3 + [strides, [], []]
-        return self.op("aten::scaled_dot_product_attention", *inputs, kernels=[(kernel, duration_us)], strides=strides)
-
-    def adam(self, name="AdamW", ops=(("lerp_", 300), ("mul_", 400), ("sqrt", 900), ("addcdiv_", 400))):
-        began = self.host
-        for op, duration_us in ops:
-            self.op(f"aten::_foreach_{op}", kernels=[(FOREACH, duration_us)])
-        self.paper.range(f"Optimizer.step#{name}.step", began - 0.5, self.host - began)
-        return self
-
-    def load(self):
-        self.paper.step(-1, self.host + 1)
-        return self.paper.load(step_ms=max(self.free, self.host) / 1000)
-
-
-def advised(report):
-    return [finding.fix for finding in report.findings if finding.kind == "advice" and finding.fix]
-
-
-def advice(report, fix):
-    return next(finding for finding in report.findings if finding.fix == fix)
-
-
-def saved_us(report, *fixes):
-    return (report.to_dict()["step_ms"]["true"] - report.what_if(*fixes).step_ms) * 1000
 
 
 def test_fp32_matmuls_get_bf16_or_else_tf32():
@@ -107,11 +50,17 @@ def test_padding_that_matters_only_in_bf16_comes_after_it():
     assert report.what_if("bf16", "pad-dims").step_ms < report.what_if("bf16").step_ms / 4
 
 
-def test_a_fused_adam_makes_seven_passes():
-    report = Step().matmul(8192, 1600).adam().load()
-    # addcdiv makes four passes in 400 µs, so seven take 700, and 5% more.
-    assert saved_us(report, "fused-optimizer") == pytest.approx(2000 - 735, abs=10)
-    assert advice(report, "fused-optimizer").lines == ("torch.optim.AdamW(..., fused=True)",)
+def test_a_fused_optimizer_ends_the_scalers_sync():
+    def saved_with(check):
+        def add(step):
+            step.matmul(8192, 3000).op(check, kernels=[(FOREACH, 10)]).item().pause(1500)
+            step.adam(ops=[("addcdiv_", 40), ("sqrt", 40)])
+
+        return saved_us(repeated(add).load(), "fused-optimizer")
+
+    # Without the sync, the optimizer's 1.5 ms of Python hide behind the next matmul. Any other sync stays.
+    assert saved_with("aten::_amp_foreach_non_finite_check_and_unscale_") == pytest.approx(1500, rel=0.1)
+    assert saved_with("aten::sum") < 1200
 
 
 @pytest.mark.parametrize(
@@ -137,25 +86,34 @@ def test_no_optimizer_with_a_fused_form(step):
     assert report.what_if("fused-optimizer").note.startswith("fused-optimizer changes nothing")
 
 
-def chain(step, **options):
-    step.matmul(8192, 1600)
-    for _ in range(10):
-        step.pointwise(**options)
-    return step.load()
+def test_the_compiler_pads_a_misaligned_matmul_by_copying():
+    def saved_with(columns):
+        return saved_us(Step().matmul(4096, 13_000, columns=columns).pointwise().load(), "compile")
+
+    # Padded, it takes 2.37 ms, and two passes over its 857 MB take 0.60 ms.
+    assert saved_with(50257) - saved_with(50304) == pytest.approx(13_000 - 2370 - 600, rel=0.01)
 
 
-def test_compiling_fuses_a_chain():
-    report = chain(Step())
-    # 1.4 passes over 134 MB at 85% of 3.35 TB/s are 66 µs, and 19% of the ops' own 1,000 µs stay.
-    assert saved_us(report, "compile") == pytest.approx(1000 - 256, abs=15)
-    prediction = report.what_if("compile")
-    assert prediction.step_low_ms < prediction.step_ms < prediction.step_high_ms
+@pytest.mark.parametrize(("channels_in_weight", "saved"), [(128, 300), (32, 0)])
+def test_the_compiler_picks_channels_last_except_for_grouped_convolutions(channels_in_weight, saved):
+    inputs = ([256, 128, 56, 56], [128, channels_in_weight, 3, 3], None, "[1, 1]", "[1, 1]", "[1, 1]", False)
+    step = Step().op("aten::convolution", *inputs, kernels=[(TRANSPOSE, 300), (CONVOLUTION, 700)])
+    assert saved_us(step.op("aten::relu", [8], kernels=[(POINTWISE, 2)]).load(), "compile") == pytest.approx(
+        saved, abs=5
+    )
 
 
-def test_a_compiled_model_is_not_told_to_compile():
-    report = chain(Step(), name="triton_poi_fused_gelu_0", kernel="triton_poi_fused_gelu_0")
-    assert advised(report) == []
-    assert "compiled already" in report.what_if("compile").note
+def test_a_grouped_matmul_that_autocast_leaves_in_fp32_needs_bf16_weights():
+    step = Step().matmul(8192, 1600)
+    with step.inside("aten::_grouped_mm"):
+        step.copy("DtoH (Device -> Pinned)", 1, 32)
+        for _ in range(8):
+            step.matmul(2048, 400, dtype=FP32)
+    report = step.load()
+    assert advice(report, "bf16").title == "Keep the weights in bf16, as _grouped_mm loops and syncs in fp32"
+    assert "syncs 1 times" in advice(report, "bf16").text
+    # Each of the eight takes 27 µs in bf16, and without the sync the GPU no longer idles.
+    assert report.what_if("bf16").step_ms == pytest.approx(1.6 + 8 * 0.028, rel=0.01)
 
 
 def test_a_kernel_that_the_host_hides_is_worth_nothing():
@@ -192,40 +150,15 @@ def test_only_the_faster_backend_is_advised():
     assert on_cudnn.what_if("flash").step_ms == pytest.approx(1.45, rel=0.02)
 
 
-def convolve(step):
-    kernels = [
-        ("void cudnn::engines_precompiled::nchwToNhwcKernel<half>()", 300),
-        ("sm90_xmma_fprop_implicit_gemm", 700),
-    ]
-    image, weight = [256, 128, 56, 56], [128, 128, 3, 3]
-    return step.op("aten::convolution", image, weight, None, "[1, 1]", "[1, 1]", "[1, 1]", False, kernels=kernels)
-
-
-def test_channels_last_removes_the_transposes():
-    report = convolve(Step()).load()
-    assert advised(report) == ["channels-last"]
-    assert saved_us(report, "channels-last") == pytest.approx(300, abs=5)
-
-
 def test_group_norm_has_no_channels_last_kernel():
-    step = convolve(Step()).op("aten::native_group_norm", [256, 128, 56, 56], kernels=[("GroupNormKernel", 400)])
+    step = (
+        Step()
+        .convolution([(TRANSPOSE, 300), (CONVOLUTION, 700)])
+        .op("aten::native_group_norm", [256, 128, 56, 56], kernels=[("GroupNormKernel", 400)])
+    )
     report = step.load()
     assert "channels-last" not in advised(report)
     assert report.what_if("channels-last").gain < 0
-
-
-def test_recomputation_goes():
-    step = Step().op("aten::mm", kernels=[(GEMM, 1000)], sequence=1)
-    began, backward = step.host, {"thread": 2}
-    step.host += 2
-    for sequence in range(10, 14):
-        step.op("aten::mm", kernels=[(GEMM, 250)], sequence=sequence, **backward)
-    step.op("aten::mm", kernels=[(GEMM, 2000)], **backward)
-    step.paper.node("MmBackward0", began, step.host - began + 1, 1)
-    step.host += 2
-    report = step.load()
-    assert advised(report) == ["no-recompute"]
-    assert saved_us(report, "no-recompute") == pytest.approx(1000, abs=10)
 
 
 def test_the_best_combination_has_one_step():

@@ -1,14 +1,21 @@
 """The lines that the advice prints, run as they stand on a real model of transformers."""
 
+import copy
 import functools
 
 import pytest
-from traceattn.causes.precision import CAST_PARAMETERS
 
+from traceattn.causes.known.bf16 import CAST_PARAMETERS
+from traceattn.causes.known.flex import block_mask_lines
+from traceattn.causes.known.no_sync import LIBRARY_SYNCS
+from traceattn.causes.loops import batched
 from traceattn.causes.registry import FIXES
+from traceattn.causes.source_files import SourceFile
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+
+from traceattn.recorder.masks import mask_pattern  # noqa: E402
 
 VOCABULARY = 50
 TOKENS = torch.randint(VOCABULARY, (8, 16), generator=torch.Generator().manual_seed(0))
@@ -78,3 +85,53 @@ def test_a_padded_vocabulary_keeps_the_softmax(model):
     logits = model(TOKENS).logits
     assert logits.shape[-1] == 64
     torch.testing.assert_close(run(cut, logits=logits, old_size=VOCABULARY)["logits"].softmax(-1), before)
+
+
+def test_the_way_round_the_sync_inside_transformers_removes_it(model):
+    def syncs(call):
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+            call()
+        return sum(event.name == "aten::item" for event in profile.events())
+
+    assert syncs(lambda: model(TOKENS, use_cache=False)) == 1
+    assert syncs(lambda: model(TOKENS, attention_mask=torch.ones_like(TOKENS))) == 1
+    for known in LIBRARY_SYNCS[:2]:
+        assert syncs(functools.partial(run, known.line, model=model, input_ids=TOKENS)) == 0
+
+
+@pytest.mark.parametrize("pattern", ["window", "documents", "prefix"])
+def test_the_advised_block_mask_is_the_mask_that_the_recorder_read(pattern):
+    q, document, prefix_length = torch.arange(40)[:, None], torch.arange(40)[None] // 12, torch.tensor([9])
+    k = q.T
+    mask = {
+        "window": (q - k <= 5) & (k - q <= 2),
+        "documents": (document[0, q] == document[0, k]) & (k <= q),
+        "prefix": (k <= q) | (k < 9),
+    }[pattern]
+    found = mask_pattern(mask, 40, 40)
+    names = {"B": 1, "S": 40, "document": document, "prefix_length": prefix_length}
+    built = run(block_mask_lines(found)[0], create_block_mask=lambda mask_mod, *_: mask_mod(0, 0, q, k), **names)
+    assert found.name == pattern and torch.equal(built["block_mask"], mask)
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "mean.mul_(decay).add_(p, alpha=1 - decay)",
+        "mean.data.copy_(decay * mean.data + (1 - decay) * p.detach())",
+        "mean.lerp_(p, 1 - decay)",
+        "mean -= (mean - p) * 0.1\n    mean.addcmul_(p, p, value=decay)",
+    ],
+)
+def test_a_batched_loop_computes_the_same(body, model, tmp_path):
+    loop = f"for mean, p in zip(ema.parameters(), model.parameters()):\n    {body}\n"
+    (tmp_path / "train.py").write_text(loop)
+    lines, may_alias = batched(SourceFile(str(tmp_path / "train.py")).statement_at(1))
+    emas = [copy.deepcopy(model) for _ in range(2)]
+    with torch.no_grad():
+        for p in model.parameters():
+            p.normal_()
+        for code, ema in zip((loop, "\n".join(lines)), emas, strict=True):
+            run(code, torch=torch, ema=ema, model=model, decay=0.9)
+    torch.testing.assert_close(*(ema.state_dict() for ema in emas), rtol=0, atol=0)
+    assert not may_alias

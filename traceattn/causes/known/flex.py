@@ -125,7 +125,7 @@ class Flex(Cause[SparseMask]):
         return Words(
             title=title,
             evidence=evidence,
-            lines=_lines(pattern) if pattern else self.lines,
+            lines=block_mask_lines(pattern) if pattern else self.lines,
             table="attention",
             where=backend_rows(match),
         )
@@ -179,7 +179,7 @@ def _pattern_text(pattern: MaskPattern) -> str:
     return {"documents": "mask of packed documents", "prefix": "mask with a prefix"}.get(pattern.name, "sparse mask")
 
 
-def _lines(pattern: MaskPattern) -> tuple[str, ...]:
+def block_mask_lines(pattern: MaskPattern) -> tuple[str, ...]:
     batch, condition = "None", "mask[q, k]"
     if pattern.name == "prefix":
         batch, condition = "B", "(k <= q) | (k < prefix_length[b])"
