@@ -7,10 +7,10 @@ It prints a Markdown table. Without a GPU it only rehearses, on tiny models.
 """
 
 import argparse
+import importlib
 import json
 import multiprocessing
 import os
-import runpy
 import shutil
 import sys
 import time
@@ -185,7 +185,7 @@ WORKLOADS = {
 
 def warm_step(folder: Path, steps: int):
     sys.path.insert(0, str(folder))
-    step = runpy.run_path(str(folder / "train.py"))["step"]
+    step = importlib.import_module("train").step
     with WARMING:
         for _ in range(steps):
             step()

@@ -17,7 +17,8 @@ from pathlib import Path
 import numpy
 
 STEP_S = 0.02
-TURN_S = 0.5
+TURN_S = 1.3
+RUN_SO_FAR_S = 200  # by when the log gets a line each second, so that a turn holds one
 BETWEEN_SNAPS_S, SNAP_S = 5.0, 3.0
 SNAPS = [("plain", "plain"), ("detach", "detach"), ("plain", "detach"), ("none", "none")]  # of each job
 TRACEATTN = [sys.executable, "-m", "traceattn"]
@@ -43,17 +44,38 @@ def training_step(layers, batch, width):
     return step
 
 
-def mean_s(step, count):
+def mean_s(step, count, between=None):
+    """`between` runs before each step, and is not timed."""
     from traceattn.recorder.device import drain
 
     for _ in range(3):
         step()
     drain()
-    start_s = time.perf_counter()
+    start_s, untimed_s = time.perf_counter(), 0.0
     for _ in range(count):
+        if between:
+            began_s = time.perf_counter()
+            between()
+            untimed_s += time.perf_counter() - began_s
         step()
     drain()
-    return (time.perf_counter() - start_s) / count
+    return (time.perf_counter() - start_s - untimed_s) / count
+
+
+def busy_host():
+    """20 ms of forward passes, which leave the CPU's caches as cold as a real step does, and which no hook sees."""
+    import torch
+
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    layers = [part for _ in range(60) for part in (torch.nn.Linear(64, 64), torch.nn.LayerNorm(64))]
+    model, x = torch.nn.Sequential(*layers).to(device), torch.randn(8, 64, device=device)
+
+    def work():
+        until_s = time.perf_counter() + STEP_S
+        while time.perf_counter() < until_s:
+            model(x)
+
+    return work
 
 
 def near_20_ms(make, size):
@@ -67,27 +89,30 @@ def host_bound():
 
 
 def overhead(seconds="30"):
-    """Turns with and without the watcher alternate in one process, since two processes differ by more than it costs."""
+    """Turns with and without the watcher alternate in one process, since two processes differ by more than it costs.
+
+    A host-bound step varies by more than it costs too. So only the calls that it hooks are timed, amid other work.
+    """
     import torch
 
     from traceattn.recorder.watch import watcher
 
     watcher.say = lambda text: None
-    cases = {"An empty step": (training_step(0, 1, 1), 0.4), "Host-bound": (host_bound(), 1.0)}
+    cases = {"Host-bound": (training_step(0, 1, 1), busy_host(), 1.0)}
     if torch.cuda.is_available():
-        cases["Device-bound"] = near_20_ms(lambda batch: training_step(4, batch, 2048), 8192), 0.4
-    print("| Step | Unwatched, ms | Added, µs | Of 20 ms | Pairs of turns |\n|---|---|---|---|---|")
-    for name, (step, share_of_time) in cases.items():
-        count = round(TURN_S / mean_s(step, 20))
+        cases["Device-bound"] = near_20_ms(lambda batch: training_step(4, batch, 2048), 8192), None, 0.25
+    print("| Step | Timed, ms | Added, µs | Of 20 ms | Pairs of turns |\n|---|---|---|---|---|")
+    for name, (step, between, share_of_time) in cases.items():
+        count = round(TURN_S / STEP_S)
 
-        def turn(is_watched, step=step, count=count):
+        def turn(is_watched, step=step, between=between, count=count):
             if not is_watched:
-                return mean_s(step, count)
+                return mean_s(step, count, between)
             with tempfile.TemporaryDirectory() as folder:
-                one = watcher.Watcher(folder, time.time())
+                one = watcher.Watcher(folder, time.time() - RUN_SO_FAR_S)
                 one.begin()
                 one._finder.adopt_optimizers()
-                step_s = mean_s(step, count)
+                step_s = mean_s(step, count, between)
                 assert one._rank._step == count + 3
                 one._finish()
             return step_s

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
-from traceattn.causes.frameworks import recorded_calls
+from traceattn.causes.frameworks import call_text, framework_of, recorded_calls
 from traceattn.causes.patches import Change, Patch, UnpatchableError
 from traceattn.causes.source_files import CallNode
 from traceattn.causes.sources import Sources
@@ -22,6 +22,8 @@ from traceattn.trace.events import Mask
 # Without checkpointing neither pass runs a Python hook for each saved tensor. From two host-bound models.
 UNHOOKED_HOST_SHARE = Spread(0.72, 0.55, 1.0)
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
+# Trainer's argument. From transformers 5.23 on it has both names, and the new one wins where both are given.
+_OLD_NAME, _NEW_NAME = "gradient_checkpointing", "activation_checkpointing"
 LEAST_RECOMPUTED_OPS = 4  # in one node. Fewer are a custom backward that happens to run with gradients on
 
 
@@ -31,7 +33,6 @@ class NoRecompute(Cause[WorkMatch]):
     other, so set `use_cache=False`."""
 
     name, code, cost = "no-recompute", "recomputation", "memory"
-    arguments = {"trainer": {"gradient_checkpointing": "False"}}
     rounds = "nothing"
 
     def detect(self, step: EditableStep) -> list[WorkMatch] | Absent:
@@ -61,8 +62,8 @@ class NoRecompute(Cause[WorkMatch]):
     def patch(self, match: WorkMatch, sources: Sources) -> Patch:
         """It may be switched on in several places, and Trainer would switch it on again."""
         changes: list[Change] = []
-        if sources.framework_values.get("gradient_checkpointing"):
-            changes += sources.set_in_framework(self.arguments["trainer"])
+        if sources.framework_values.get(_OLD_NAME) or sources.framework_values.get(_NEW_NAME):
+            changes += sources.set_in_framework({_name_to_set(sources): "False"})
         switches = [sources.node_of(call) for call in sources.own("checkpointing-switch")]
         for call in (*switches, *sources.calls_named("set_grad_checkpointing")):  # the latter is timm's
             changes += sources.delete(call)
@@ -79,13 +80,25 @@ class NoRecompute(Cause[WorkMatch]):
         return Patch(changes)
 
 
+def _name_to_set(sources: Sources) -> str:
+    """The one that the script gives, or else the newest that this version of transformers has."""
+    calls = [sources.node_of(call) for call in sources.own("trainer")[:1]]
+    given = [name for name in (_NEW_NAME, _OLD_NAME) for call in calls if call.argument(name, None) is not None]
+    return given[0] if given else _NEW_NAME if _NEW_NAME in sources.framework_values else _OLD_NAME
+
+
 def _lines(study: Study) -> tuple[str, ...]:
     """Only a call of `checkpoint` that the recorder saw in the user's code rules out a library's switch."""
     timeline, no_cache = study.timeline, "model.config.get_text_config().use_cache = False"
     if own := [call for call in recorded_calls(timeline, "checkpoint") if not call.library]:
         return (f"block(x)  # in place of checkpoint(block, x), at {own[0].source}",)
+    values = next((call.values for call in recorded_calls(timeline, "trainer")), {})
+    argument = (call_text(timeline, "trainer", {_NEW_NAME if _NEW_NAME in values else _OLD_NAME: "False"}),)
     if switches := [call for call in recorded_calls(timeline, "checkpointing-switch") if not call.library]:
-        return (f"{no_cache}  # in place of gradient_checkpointing_enable(), at {switches[0].source}",)
+        in_place = f"{no_cache}  # in place of the call that switches it on, at {switches[0].source}"
+        return (in_place, *(argument if values.get(_OLD_NAME) or values.get(_NEW_NAME) else ()))
+    if framework_of(timeline) == "trainer":  # which would switch it on again
+        return (*argument, no_cache)
     return (f"model.gradient_checkpointing_disable(); {no_cache}",)
 
 

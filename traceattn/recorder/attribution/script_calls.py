@@ -32,6 +32,7 @@ TRAINING_ARGUMENTS = (
     "bf16", "fp16", "tf32", "torch_compile", "gradient_checkpointing", "optim", "dataloader_num_workers",
     "dataloader_pin_memory", "per_device_train_batch_size", "gradient_accumulation_steps", "logging_nan_inf_filter",
     "ddp_find_unused_parameters", "full_determinism", "torch_empty_cache_steps", "use_liger_kernel",
+    "activation_checkpointing",
 )  # fmt: skip
 _LIGHTNING_TRAINER = ("precision", "gradient_clip_val", "accumulate_grad_batches")
 _LOADER = ("num_workers", "pin_memory", "batch_size", "persistent_workers")
@@ -258,6 +259,7 @@ def _wrap_frameworks() -> None:
     for module, owner, method, wrap in (
         ("transformers.training_args", "TrainingArguments", "__post_init__", arguments),
         ("transformers.modeling_utils", "PreTrainedModel", "gradient_checkpointing_enable", checkpointing),
+        ("transformers.modeling_utils", "PreTrainedModel", "activation_checkpointing_enable", checkpointing),
         ("lightning.pytorch.trainer.trainer", "Trainer", "__init__", lightning),
         ("pytorch_lightning.trainer.trainer", "Trainer", "__init__", lightning),
         ("accelerate.accelerator", "Accelerator", "__init__", accelerator),

@@ -29,6 +29,7 @@ from traceattn.recorder.watch.snapping import Snapping
 from traceattn.trace.formats.watch import LOG_VERSION, Alive, End, Header, Mark, Request, Snap
 
 STEPS_SLOWED_AFTER_SNAP = 2  # the one in which the trace is written, and the one that refills the device's queue
+STEPS_READ_TOGETHER = 32  # A step leaves the CPU's caches cold, so reading its time alone costs several times as much.
 
 
 class Watcher:
@@ -124,11 +125,13 @@ class _Rank:
         if self._step <= self._slowed_until:
             mark = msgspec.structs.replace(mark or Mark(self._step), in_snap=True)
         self._clock.end_step(self._ended_s - began_s, (mark, data_wait_s, save_s))
-        for step_s, note in self._clock.finished():
-            self._batcher.add(step_s, *note)
-        if self._ended_s - self._zero_s >= self._batcher.due_s:
+        is_due, is_asked = self._ended_s - self._zero_s >= self._batcher.due_s, self._snap or self._log.requests
+        if is_due or is_asked or self._step % STEPS_READ_TOGETHER == 0:
+            for step_s, note in self._clock.finished():
+                self._batcher.add(step_s, *note)
+        if is_due:
             self._log_steps()
-        if self._snap or self._log.requests:
+        if is_asked:
             self._serve_snaps()
 
     def finish(self, problem: str | None) -> None:
