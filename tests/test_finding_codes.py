@@ -21,7 +21,7 @@ def test_every_code_occurs_in_a_test(root):
     source, tests = (
         "".join(path.read_text("utf-8") for path in root.glob(f"{one}/**/*.py")) for one in ("traceattn", "tests")
     )
-    found = set(re.findall(r'(?:code=|_finding\(\s*|_note\(\s*)"([a-z0-9-]+)"', source))
+    found = set(re.findall(r'(?:code=|_finding\(\s*|_note\(\s*|_advice\(\s*)"([a-z0-9-]+)"', source))
     assert len(found) > 50
     assert sorted(code for code in found if f'"{code}"' not in tests) == []
 
@@ -44,7 +44,7 @@ def test_a_true_step_that_the_recorder_doubts(flag, code):
         assert (code in codes(step.paper.figures())) == is_set
 
 
-def test_flex_without_its_block_mask_has_a_range_of_flops(loaded, sample, tmp_path):
+def test_a_call_whose_mask_is_not_recorded_has_a_range_of_flops():
     step = Step().op("aten::_flash_attention_forward", *[[2, 128, 4, 64]] * 3, kernels=[(CUDNN_FORWARD, 10)])
     assert "inexact-flops" in codes_of(step.load())
 
@@ -59,8 +59,8 @@ def test_runs_whose_sizes_or_attention_are_unknown():
     def run(kernel, duration_us):
         return Step().launch(kernel, duration_us).load()
 
-    assert "sizes-unknown" in codes_of(traceattn.compare(run(GEMM, 2000), run(CUDNN_FORWARD, 1000)))
-    hidden = run("triton_per_fused__softmax_0", 1000)
+    assert "sizes-unknown" in codes(traceattn.compare(run(GEMM, 2000), run(CUDNN_FORWARD, 1000)).to_dict())
+    hidden = Step().launch(GEMM, 500).launch("cunn_SoftMaxForward", 500).launch(GEMM, 500).load()
     assert "attention-unknown" in codes(traceattn.compare(hidden, hidden).to_dict(), "reasons")
 
 

@@ -56,11 +56,12 @@ def test_a_fused_optimizer_ends_the_scalers_sync():
             step.matmul(8192, 3000).op(check, kernels=[(FOREACH, 10)]).item().pause(1500)
             step.adam(ops=[("addcdiv_", 40), ("sqrt", 40)])
 
-        return saved_us(repeated(add).load(), "fused-optimizer")
+        report = repeated(add).load()
+        return saved_us(report, "fused-optimizer") / saved_us(report, "no-sync")
 
     # Without the sync, the optimizer's 1.5 ms of Python hide behind the next matmul. Any other sync stays.
-    assert saved_with("aten::_amp_foreach_non_finite_check_and_unscale_") == pytest.approx(1500, rel=0.1)
-    assert saved_with("aten::sum") < 1200
+    assert saved_with("aten::_amp_foreach_non_finite_check_and_unscale_") == pytest.approx(1, abs=0.02)
+    assert saved_with("aten::sum") < 0.8
 
 
 @pytest.mark.parametrize(

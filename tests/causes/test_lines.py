@@ -4,6 +4,8 @@ import copy
 import functools
 
 import pytest
+from cause_cases import CASES
+from paper_steps import advice
 
 from traceattn.causes.known.bf16 import CAST_PARAMETERS
 from traceattn.causes.known.flex import block_mask_lines
@@ -31,6 +33,10 @@ def model():
 def run(*lines, **names):
     exec("\n".join(lines), names)
     return names
+
+
+def advised_lines(fix):
+    return advice(CASES[fix].fires().load(), fix).lines
 
 
 def train(model, folder, **options):
@@ -73,18 +79,19 @@ def test_packed_documents_stay_apart_without_checkpointing(model):
     batch = {"input_ids": TOKENS[:2].view(1, -1), "position_ids": torch.arange(16).repeat(1, 2)}
     model.gradient_checkpointing_enable()
     before = model(**batch).logits
-    run(*FIXES["no-recompute"].lines, model=model)
+    run(*advised_lines("no-recompute"), model=model)
     assert not model.is_gradient_checkpointing
     assert torch.equal(model(**batch).logits, before)
 
 
 def test_a_padded_vocabulary_keeps_the_softmax(model):
+    model.resize_token_embeddings(50257, mean_resizing=False)
     before = model(TOKENS).logits.softmax(-1)
-    pad, cut = FIXES["pad-dims"].lines
-    run(pad, model=model)
+    pad, cut = advised_lines("pad-dims")
+    run(pad.partition("vocabulary: ")[2], model=model)
     logits = model(TOKENS).logits
-    assert logits.shape[-1] == 64
-    torch.testing.assert_close(run(cut, logits=logits, old_size=VOCABULARY)["logits"].softmax(-1), before)
+    assert logits.shape[-1] == 50304
+    torch.testing.assert_close(run(cut, logits=logits)["logits"].softmax(-1), before)
 
 
 def test_the_way_round_the_sync_inside_transformers_removes_it(model):

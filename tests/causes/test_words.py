@@ -217,7 +217,8 @@ def test_collecting_by_hand_is_unsafe_to_delete_where_python_does_not(tmp_path):
 ACCUMULATING = """
  import torch
  for turn in {turns}:
-     model(x).backward()  # @forward DistributedDataParallel
+     loss = model(x)  # @forward DistributedDataParallel
+     loss.backward()  # @backward
      {rest}
 """
 
@@ -244,3 +245,20 @@ def test_no_sync_is_not_added_where_the_last_pass_is_in_doubt(turns, rest, tmp_p
             ACCUMULATING.format(turns=turns, rest=rest),
             tmp_path,
         )
+
+
+def test_a_small_block_counts_as_recomputed_only_where_the_recorder_saw_checkpointing():
+    near_miss = CASES["no-recompute"].quiet
+    assert "no-recompute" in advised(near_miss().recorded(calls=(noted("checkpoint", 3),)).load())
+
+
+@pytest.mark.parametrize(
+    ("values", "name"),
+    [
+        ({"gradient_checkpointing": True}, "gradient_checkpointing"),
+        ({"gradient_checkpointing": True, "activation_checkpointing": True}, "activation_checkpointing"),
+    ],
+)
+def test_trainers_checkpointing_goes_by_the_name_that_wins_in_its_version(values, name):
+    report = CASES["no-recompute"].fires().recorded(calls=(noted("trainer", 3, **values),)).load()
+    assert f"(..., {name}=False)" in advice(report, "no-recompute").lines[0]

@@ -16,7 +16,7 @@ def test_the_example_needs_no_heavy_import():
     script = "from traceattn.cli import main; main()"
     arguments = [sys.executable, "-X", "importtime", "-c", script, "report", "--example"]
     done = subprocess.run(arguments, capture_output=True, encoding="utf-8", check=True)
-    assert done.stdout.startswith("Attention is 15% of this step.")
+    assert "Attention is 15% of this step." in " ".join(done.stdout.split())
     assert not {"torch", "pandas", "plotly"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 

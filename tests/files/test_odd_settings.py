@@ -47,5 +47,7 @@ def test_dims_far_beyond_any_memory(sample, tmp_path, name):
     (tmp_path / "t.json").write_bytes(re.sub(rb'"Input Dims": ?\[[\[\]\d, ]*', enlarged, text))
     report = traceattn.load(tmp_path / "t.json")
     assert report.to_dict()["device_ms"] > 0
-    assert traceattn.load(report.save(tmp_path / "r.json")).render(details=True) == report.render(details=True)
+    other_sizes = re.compile(r"(?ms)^Other sizes\n.*?\n\n(?=\S)")  # which are predicted from the events
+    saved = traceattn.load(report.save(tmp_path / "r.json"))
+    assert saved.render(details=True) == other_sizes.sub("", report.render(details=True))
     assert len(report.ops) > 0

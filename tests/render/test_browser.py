@@ -169,7 +169,7 @@ class TestPhone:
     @pytest.mark.parametrize("across", [0.02, 0.5, 0.98])
     def test_a_tapped_bars_details_are_on_the_screen(self, page, across):
         page.eval_on_selector(".timeline .plot", "plot => plot.scrollIntoView()")
-        page.wait_for_selector("#tapped", state="hidden")
+        page.evaluate("new Promise(done => requestAnimationFrame(() => requestAnimationFrame(done)))")
         area, lane = boxes(page, ".timeline .nsewdrag")[0], boxes(page, ".timeline .ytick text")[1]
         page.touchscreen.tap(area["x"] + across * area["width"], lane["y"] + lane["height"] / 2)
         page.wait_for_selector("#tapped")
@@ -177,7 +177,9 @@ class TestPhone:
         assert (box["left"], box["right"], box["bottom"]) == (0, 390, 800)
         assert len(page.inner_text("#tapped").splitlines()) >= 2
         assert page.locator(".timeline .hovertext:visible").count() == 0
+        page.wait_for_timeout(300)  # for the page's own answer to the tap, which follows plotly's
         page.evaluate("scrollBy(0, -50)")
+        page.wait_for_selector("#tapped", state="hidden")
 
     def test_code_has_the_whole_width(self, page):
         blocks = boxes(page, ".code pre")

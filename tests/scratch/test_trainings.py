@@ -62,7 +62,8 @@ def test_record_and_try_leave_a_finished_training_as_it_was(framework, home, che
         tried = run(*traceattn, "try", *QUICK, "--fix", "fused-optimizer", "-o", trials, *longer)
         logs = [log.read_text() for log in trials.glob("*/output.log")]
         assert len(logs) >= 3 and all("resumed at 10" in log for log in logs)
-        assert len(list(trials.glob("*/rank0.json.gz"))) == len(logs)
+        traced = {path.parent.name for path in trials.glob("*/rank0.json.gz")}
+        assert traced == {"baseline", "rerun", "fused-optimizer"}
         assert tried.stderr.count("Held back") == 1
         assert checksums(home) == before
 

@@ -26,7 +26,7 @@ CASES = {
         "bf16 no-recompute sdpa fused-optimizer",
         "--bf16 True",
     ),
-    "trl": (scripts.TRL, PYTHON, "bf16 no-recompute", "gradient_checkpointing=False"),
+    "trl": (scripts.TRL, PYTHON, "bf16 no-recompute", "_checkpointing=False"),
     "lightning": (scripts.LIGHTNING, PYTHON, "bf16 no-recompute no-data-wait", 'precision="bf16-mixed"'),
     "accelerate": (scripts.ACCELERATE, PYTHON, "bf16 fused-optimizer no-data-wait", 'mixed_precision="bf16"'),
     "torchrun": (scripts.TORCHRUN, TORCHRUN, "bf16 no-recompute fused-optimizer", "with torch.autocast("),

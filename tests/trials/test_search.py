@@ -209,3 +209,28 @@ def test_a_trial_that_the_first_release_saved_keeps_every_key(root):
     again = Trial(msgspec.convert(stored, TrialSummary)).to_dict()
     assert all(row.items() >= old.items() for row, old in zip(again.pop("trials"), stored.pop("trials"), strict=True))
     assert again.items() >= stored.items()
+
+
+def doubts(result):
+    return [finding.code for finding in result.findings]
+
+
+def test_a_patch_with_no_time_for_its_proof_says_so(tried):
+    def step_ms(fixes):
+        return 20 if fixes else 100
+
+    assert "unproven" in doubts(tried(step_ms, ["bf16"], most_starts=3)[0])
+    assert "unproven" not in doubts(tried(step_ms, ["bf16"])[0])
+
+
+def test_a_script_whose_two_runs_differ_is_doubted(tried):
+    steps_ms, losses = itertools.cycle([100, 130]), itertools.cycle([(10.0, 9.0, 8.0), (10.0, 7.0, 4.0)])
+    result, _ = tried(lambda _: next(steps_ms), ["bf16"], observed=lambda _: Observed(losses=next(losses)))
+    assert {"unsteady", "losses-vary"} <= set(doubts(result))
+    assert not {"unsteady", "losses-vary"} & set(doubts(tried(lambda _: 100, ["bf16"])[0]))
+
+
+def test_a_script_that_fails_at_its_second_start_is_doubted(tried, monkeypatch):
+    run = Script.run
+    monkeypatch.setattr(Script, "run", lambda *args, is_rerun=False: "it crashed" if is_rerun else run(*args))
+    assert "rerun-failed" in doubts(tried(lambda _: 100, ["bf16"])[0])

@@ -215,3 +215,22 @@ def test_the_stored_log_of_every_version_opens(tmp_path):
         assert run.steps == 1 + sum(len(line.get("step_us", ())) for line in stored)
         assert run.wall_s == pytest.approx(stored[-1]["time_s"], abs=0.01) and run.ended
         assert run.evaluations == run.checkpoints == run.epoch_starts > 0
+
+
+def test_a_short_run_and_costly_snaps_are_noted(run_of):
+    run = run_of(steps({10: 9.0}, count=20), [Mark(10, in_snap=True)])
+    assert {"short-run", "cost-of-snaps"} <= set(found(run))
+
+
+@pytest.mark.parametrize(("save_s", "is_named"), [(0.2, True), (0.01, False)])
+def test_saving_in_every_step_is_named_if_it_costs(tmp_path, save_s, is_named):
+    path = write_log(tmp_path, steps({}))
+    path.write_text(path.read_text().replace('"step_us"', f'"save_s":{save_s},"step_us"'))
+    assert ("saves-every-step" in found(traceattn.load(tmp_path).run)) == is_named
+
+
+def test_a_damaged_snap_does_not_hide_the_run(run_of, tmp_path):
+    (tmp_path / "snap1").mkdir()
+    (tmp_path / "snap1/rank0.json").write_text('{"traceEvents": []}')
+    run = run_of(steps({}), more=[Snap(50.0, "request", "snap1", 400, "written")])
+    assert run.steps == 1000 and "unreadable-snap" in found(run)

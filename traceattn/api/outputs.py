@@ -18,8 +18,11 @@ FORMATS = {".txt": "text", ".md": "markdown", ".html": "html", ".htm": "html", "
 _SUFFIXES = {"text": ".txt", "markdown": ".md", "html": ".html", "json": ".json"}
 MAX_RESULT_BYTES = 200_000_000  # far above the largest page, and little enough to read at once
 
-# The line below the verdict: of a report, a comparison or a ranking, a benchmark, and a trial.
-_CONTEXT = re.compile(r" · [\d,]+ steps? · |^\w+ step times · | · medians of \d+ repeats? · | · started \d+ times?$")
+# The line below the verdict: of a run or a report, a comparison or a ranking, a benchmark, and a trial.
+_CONTEXT = re.compile(
+    r" · [\d,]+ steps? · | per step(?: under the profiler)? · |^\w+ step times · | · medians of \d+ repeats? · "
+    r"| · started \d+ times?$"
+)
 _TEXT_ENDING = "Add --details for the evidence and all else."
 _MARKDOWN_OPENING = re.compile(r"(?:> \*\*Caution:\*\* .*\n\n)*\*\*.*\*\*\n\n(?P<context>.*)\n")
 _MARKDOWN_LAST_LINES = ("</details>", "| ", "**Versions:** ")

@@ -25,7 +25,19 @@ from traceattn.waits.parts import Budget
 if TYPE_CHECKING:
     import pandas as pd
 
-PLOTS = ("budget", "waiting", "timeline", "speedup", "calls", "efficiency", "roofline", "modules", "memory", "sizes")
+PLOTS = (
+    "budget",
+    "waiting",
+    "timeline",
+    "speedup",
+    "calls",
+    "efficiency",
+    "roofline",
+    "modules",
+    "memory",
+    "length",
+    "batch",
+)
 _TABLES = ("steps", "attention", "calls", "kernels", "ops", "waits", "layers", "ranks", "collectives")
 
 
@@ -62,7 +74,7 @@ class Report(Result):
 
     @property
     def bound(self) -> str:
-        """`device`, `mixed`, `host`, `input`, `communication` or `unknown`."""
+        """`device`, `mixed`, `host`, `input`, `communication`, `transfer` or `unknown`."""
         return self._summary.bound
 
     @property
@@ -182,14 +194,14 @@ class Report(Result):
     def plot(self, kind: str = "budget", *, step: int = 0) -> Any:
         """A plotly figure.
 
-        `kind` is `budget`, `waiting`, `speedup`, `calls`, `efficiency`, `roofline`, `modules` or `sizes`, or the
-        `timeline` or `memory` of one `step`.
+        `kind` is `budget`, `waiting`, `speedup`, `calls`, `efficiency`, `roofline`, `modules`, `length` or `batch`,
+        or the `timeline` or `memory` of one `step`.
         """
         from traceattn.render.figures.attention import calls_figure, efficiency_figure
         from traceattn.render.figures.budget import budget_figure, naming_rank, speedup_figure, waiting_figure
         from traceattn.render.figures.modules import memory_figure, modules_figure
         from traceattn.render.figures.roofline import roofline_figure
-        from traceattn.render.figures.sizes import sizes_figure
+        from traceattn.render.figures.sizes import batch_figure, length_figure
         from traceattn.render.figures.timeline import timeline_figure
         from traceattn.report.plot_data import speedup_curve, step_lanes
         from traceattn.report.roofline_plot import roofline_plot
@@ -205,7 +217,8 @@ class Report(Result):
             "roofline": lambda: roofline_figure(roofline_plot(self._summary.ops, self._events.peak)),
             "modules": lambda: modules_figure(self._summary),
             "memory": lambda: memory_figure(memory_curve(self._events, step)),
-            "sizes": lambda: sizes_figure(self._outlook),
+            "length": lambda: length_figure(self._outlook),
+            "batch": lambda: batch_figure(self._outlook),
         }
         if kind not in makers:
             raise TraceError(f"the plot {kind!r} is not known. Use one of: {', '.join(PLOTS)}.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from traceattn.causes.advisor import Advisor
 from traceattn.causes.finding import Finding, outcome, predicted_speedup, what_speeds_up
-from traceattn.quantities import WAITING_FOR, percent, share_of
+from traceattn.quantities import WAITING_FOR, percent, share_of, speedup
 from traceattn.replay.scenarios import Scenario
 from traceattn.replay.study import Study
 from traceattn.replay.wait_sizes import wait_sizes
@@ -73,6 +73,8 @@ def _attention_gain(advisor: Advisor, attention: AttentionSummary) -> str | None
         because = f", because the GPU mostly waits for {waits_for}"
     elif study.true_budget_ms and saved_share < HOST_LIMIT_SHARE * attention.share_of_step:
         because = ", as the GPU would then wait longer"
+    if speedup(free.gain_high) == speedup(0):
+        return f"Not even a free attention would make {what_speeds_up(free)} faster{because}."
     return (
         f"Doubling its speed would make {what_speeds_up(twice)} {predicted_speedup(twice)} as fast, and a free "
         f"attention {predicted_speedup(free)}{because}."

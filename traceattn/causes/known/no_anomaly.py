@@ -32,7 +32,7 @@ class NoAnomaly(Cause[NanChecks]):
     stops the run. With `check_nan=False` it leaves no event, and only a recording shows it."""
 
     name, code = "no-anomaly", "anomaly-detection"
-    lines = ("# delete torch.autograd.set_detect_anomaly(True), or the `with` of detect_anomaly()",)
+    lines = ("# delete torch.autograd.set_detect_anomaly(True), or torch.autograd.detect_anomaly()",)
     arguments = {"lightning": {"detect_anomaly": "False"}}
     removes_waiting, comes_first, rounds = True, True, "nothing"
     explains = ("no-sync", "no-stall", "graphs", "reduce-overhead", "between-graphs")

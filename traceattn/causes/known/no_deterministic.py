@@ -43,7 +43,7 @@ class NoDeterministic(Cause[Deterministic]):
     cuDNN's attention. `cudnn.deterministic` only narrows the choice of convolutions. You may want runs that repeat to
     the bit, so `try` measures this fix only if you name it."""
 
-    name, code, cost = "no-deterministic", "deterministic-mode", "runs that repeat to the bit"
+    name, code, cost = "no-deterministic", "deterministic-mode", "exact repeatability"
     lines = ("# delete torch.use_deterministic_algorithms(True) and torch.backends.cudnn.deterministic = True",)
     arguments = {"trainer": {"full_determinism": "False"}, "lightning": {"deterministic": "False"}}
     after, excludes, explains = ("cudnn",), ("cudnn",), ("cudnn", "cudnn-benchmark")

@@ -24,7 +24,7 @@ UNHOOKED_HOST_SHARE = Spread(0.72, 0.55, 1.0)
 _CHECKPOINT_OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
 # Trainer's argument. From transformers 5.23 on it has both names, and the new one wins where both are given.
 _OLD_NAME, _NEW_NAME = "gradient_checkpointing", "activation_checkpointing"
-LEAST_RECOMPUTED_OPS = 4  # in one node. Fewer are a custom backward that happens to run with gradients on
+LEAST_RECOMPUTED_OPS = 4  # in one node. Fewer may be a custom backward that happens to run with gradients on
 
 
 class NoRecompute(Cause[WorkMatch]):
@@ -145,6 +145,7 @@ def _stretches(work: StepWork) -> Intervals:
     autograd = work.timeline.autograd
     ops = autograd.recomputed
     _, first, counts = np.unique(autograd.nodes.outermost().innermost(ops.start), return_index=True, return_counts=True)
-    first, counts = first[counts >= LEAST_RECOMPUTED_OPS], counts[counts >= LEAST_RECOMPUTED_OPS]
+    least_ops = 1 if recorded_calls(work.timeline, "checkpoint") else LEAST_RECOMPUTED_OPS
+    first, counts = first[counts >= least_ops], counts[counts >= least_ops]
     # With the reentrant kind, the block's backward pass runs inside the same node, after the last of them.
     return Intervals.union(ops.start[first], ops.end[first + counts - 1])

@@ -61,11 +61,18 @@ class Sdpa(Cause[AttentionMatch]):
         _remove_work_on_scores(step, match)
 
     def describe(self, match: AttentionMatch, study: Study) -> Words:
+        title, line = "Replace hand-written attention with SDPA", _line(match, study)
+        remedy = "Call F.scaled_dot_product_attention (in nn.MultiheadAttention, pass need_weights=False)."
+        if _is_multihead_attention(match, study):
+            title, line = (
+                "Stop nn.MultiheadAttention returning its weights",
+                "self.attention(q, k, v, need_weights=False)",
+            )
+            remedy = "nn.MultiheadAttention calls a fused kernel only if you pass need_weights=False."
         return Words(
-            title=f"Replace hand-written attention with SDPA{match.place}",
-            evidence=f"Attention is unfused (hand-written){match.place}: {match.time_text}. Call "
-            "F.scaled_dot_product_attention (in nn.MultiheadAttention, pass need_weights=False).",
-            lines=(_line(match, study),),
+            title=f"{title}{match.place}",
+            evidence=f"Attention is unfused (hand-written){match.place}: {match.time_text}. {remedy}",
+            lines=(line,),
             table="attention",
             where=backend_rows(match),
         )
@@ -151,16 +158,17 @@ def _switch_transformers(sources: Sources, model: ScriptCall) -> list[Change]:
     return sources.insert(statement, f'{name}.set_attn_implementation("sdpa")')
 
 
+def _is_multihead_attention(match: AttentionMatch, study: Study) -> bool:
+    modules = study.modules
+    types = np.unique(modules.work.type[match.work.window][match.which]).tolist()
+    is_its_module = any(modules.types[at] == "MultiheadAttention" for at in types if at >= 0)
+    return is_its_module or bool(len(study.timeline.frames.named("multi_head_attention_forward")))
+
+
 def _line(match: AttentionMatch, study: Study) -> str:
     """In the terms of whoever wrote the attention."""
-    timeline, modules = study.timeline, study.modules
-    types = {
-        modules.types[at] for at in np.unique(modules.work.type[match.work.window][match.which]).tolist() if at >= 0
-    }
-    if "MultiheadAttention" in types or len(timeline.frames.named("multi_head_attention_forward")):
-        return "self.attention(q, k, v, need_weights=False)  # nn.MultiheadAttention"
     library = match.location.library_source or ""
-    lacks_sdpa = any(call.values.get("supports_sdpa") is False for call in recorded_calls(timeline, "model"))
+    lacks_sdpa = any(call.values.get("supports_sdpa") is False for call in recorded_calls(study.timeline, "model"))
     if library.startswith("transformers/") and not lacks_sdpa:
         return 'from_pretrained(..., attn_implementation="sdpa")  # if this model has it'
     if library.startswith("timm/"):

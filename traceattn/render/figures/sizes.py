@@ -14,32 +14,34 @@ _ROWS = (
     ("attention_share", "attention's share", "%{y:.0%}", "attention"),
     ("peak_memory_mb", "memory, MB", "%{y:,.0f} MB", "norm"),
 )
+_GAP_SHARE = 0.12  # of a plot's height
 
 
-def sizes_figure(outlook: Outlook) -> go.Figure:
-    """The traced size has the larger mark."""
-    sides = [
-        (f"length, {outlook.length_unit}", outlook.by_length, outlook.length),
-        ("batch", outlook.by_batch, outlook.traced.size if outlook.traced else None),
-    ]
-    sides = [side for side in sides if side[1]]
-    rows = [row for row in _ROWS if any(getattr(point, row[0]) for point in outlook.by_batch)]
-    figure = new_figure("At other sizes", [], "", showlegend=False, height=120 + 170 * len(rows))
-    if not rows:
-        return figure
-    figure.set_subplots(len(rows), len(sides), shared_xaxes=True, horizontal_spacing=0.1, vertical_spacing=0.06)
-    for column, (x_title, points, traced) in enumerate(sides, 1):
-        sizes = [point.size for point in points]
-        for row, (field, y_title, value_format, colour) in enumerate(rows, 1):
-            figure.add_trace(_curve(points, field, traced, value_format, COLOURS[colour]), row, column)
-            axis = {"tickformat": ".0%", "range": [0, 1]} if field == "attention_share" else _log_axis(points, field)
-            figure.update_yaxes(title=y_title if column == 1 else None, row=row, col=column, **axis)
-            if field == "peak_memory_mb" and outlook.capacity_mb:
-                figure.add_trace(_capacity(sizes, outlook.capacity_mb), row, column)
-        figure.update_xaxes(type="log", tickvals=sizes, ticktext=[f"{size:,}" for size in sizes], col=column)
-        figure.update_xaxes(title=x_title, row=len(rows), col=column)
-    style = {"gridcolor": GRID, "zeroline": False, "automargin": True}
-    return figure.update_xaxes(**style).update_yaxes(**style)
+def length_figure(outlook: Outlook) -> go.Figure:
+    return _figure("At other lengths", f"length, {outlook.length_unit}", outlook.by_length, outlook.length, outlook)
+
+
+def batch_figure(outlook: Outlook) -> go.Figure:
+    traced = outlook.traced.size if outlook.traced else None
+    return _figure("At other batches", "batch", outlook.by_batch, traced, outlook)
+
+
+def _figure(title: str, x_title: str, points: Sequence[Point], traced: int | None, outlook: Outlook) -> go.Figure:
+    """The plots stand above one another, on one x axis. The traced size has the larger mark."""
+    rows = [row for row in _ROWS if any(getattr(point, row[0]) for point in points)]
+    figure = new_figure(title, [], x_title, showlegend=False, height=90 + 140 * max(len(rows), 1))
+    sizes = [point.size for point in points]
+    for place, (field, y_title, value_format, colour) in enumerate(reversed(rows)):
+        number = str(place + 1) if place else ""
+        traces = [_curve(points, field, traced, value_format, COLOURS[colour])]
+        if field == "peak_memory_mb" and outlook.capacity_mb:
+            traces.append(_capacity(sizes, outlook.capacity_mb))
+        figure.add_traces([trace.update(yaxis=f"y{number}") for trace in traces])
+        axis = {"tickformat": ".0%", "range": [0, 1]} if field == "attention_share" else _log_axis(points, field)
+        domain = (place / len(rows), (place + 1 - _GAP_SHARE) / len(rows))
+        style = {"title": y_title, "domain": domain, "gridcolor": GRID, "zeroline": False, "automargin": True}
+        figure.update_layout({f"yaxis{number}": axis | style})
+    return figure.update_xaxes(type="log", tickvals=sizes, ticktext=[f"{size:,}" for size in sizes])
 
 
 def _curve(points: Sequence[Point], field: str, traced: int | None, value_format: str, colour: str) -> go.Scatter:

@@ -45,7 +45,7 @@ def _advice_cell(number: str, finding: Finding, brief: bool, *, is_first: bool) 
         return Cell(number + finding.code, remark=finding.text)
     lines = list(finding.lines)
     if brief and lines and finding.cost:
-        lines[-1] += f"  # costs {finding.cost}"
+        lines[-1] += f"{';' if '# ' in lines[-1] else '  #'} costs {finding.cost}"
     needs_text = not brief or (is_first and not lines)
     name = f"{finding.fix}: " if finding.fix else ""
     return Cell(number + name + finding.title, code="\n".join(lines), remark=finding.text if needs_text else None)

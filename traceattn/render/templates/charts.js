@@ -67,7 +67,13 @@ function showTapped(plot) {
   Object.assign(document.getElementById("tapped"), { textContent: lines.join("\n"), hidden: !lines.length });
 }
 
-const hideTapped = () => (document.getElementById("tapped").hidden = true);
+// plotly would otherwise draw its label again, which would bring the box back.
+function hideTapped() {
+  if (document.getElementById("tapped").hidden) return;
+  document.querySelectorAll(".js-plotly-plot").forEach((plot) => Plotly.Fx.unhover(plot));
+  document.getElementById("tapped").hidden = true;
+}
+
 const chartWidth = () => document.getElementById("results").clientWidth;
 
 function stackPanels(layout) {
