@@ -23,7 +23,7 @@ from traceattn.trace.reader import read_trace
 LEAST_NS = 20_000  # shorter calls say more about the cache and the launch than about the GPU's limits
 LEAST_WAITING_SHARE = 0.3  # of the true step. Only a step that the host limits shows the host's pace
 SHARES = {
-    "memory-bound": times.STREAMING_SHARE_OF_BANDWIDTH,
+    "elementwise": times.STREAMING_SHARE_OF_BANDWIDTH,
     **{f"matmul, {precision}": share for precision, share in times.MATMUL_SHARE_OF_PEAK.items()},
 }
 
@@ -35,7 +35,7 @@ def calls(study):
     for kind, rating, count in zip(roofline.kinds, roofline.ratings, counts, strict=True):
         if (rating.alone_ns or 0) < LEAST_NS or rating.least_ns is None or rating.caveat:
             continue
-        group, op = "memory-bound", Op(kind.bytes)
+        group, op = "elementwise" if kind.family in ("elementwise", "cast") else "other memory-bound", Op(kind.bytes)
         if kind.family in ("matmul", "convolution"):
             precision = {"fp32": "tf32" if kind.tf32 else "fp32", "fp8": "fp8"}.get(kind.dtype, "half")
             group, op = f"{kind.family}, {precision}", Op(kind.bytes, kind.flops, precision)

@@ -3,7 +3,7 @@
     python benchmarks/jobs_scaling.py [--against CHECKOUT] [--ranks 64]
 
 `--against` names a checkout of a version that replayed each rank alone, to be timed on the same files. Prints the
-figures of docs/jobs.md, and exits 1 if a target is missed.
+figures of README.md, and exits 1 if a target is missed.
 """
 
 import argparse

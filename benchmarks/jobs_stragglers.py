@@ -3,7 +3,7 @@
     python benchmarks/jobs_stragglers.py [--backend gloo|nccl] [--ranks 3] [-o DIR]
 
 gloo ranks train on the CPU, and need two quiet cores each. NCCL ranks share one GPU and talk through sockets.
-Prints rows of the table in docs/jobs.md, and exits 1 if a prediction is off by more than 10%.
+Prints rows of the table in README.md, and exits 1 if a prediction is off by more than 10%.
 """
 
 import argparse

@@ -2,7 +2,7 @@
 
     python benchmarks/predictions.py DIR [CHANGE ...]
 
-Recordings that DIR already holds are used again. Prints the table of docs/predictions.md.
+Recordings that DIR already holds are used again. Prints a Markdown table.
 """
 
 import argparse

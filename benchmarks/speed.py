@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py [--quick] [--repeats N]
 
-Prints the tables of docs/speed.md, and exits 1 if a target is missed. `--quick` runs only the rows beside HTA.
+Prints the tables of README.md, and exits 1 if a target is missed. `--quick` runs only the rows beside HTA.
 """
 
 import argparse

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
+PIPE_BYTES = 1 << 20  # the most that Linux allows by default. A result of megabytes crawls through the usual 64 KB
 MAX_WORKERS = 8
 
 Awaited = Callable[[], Any]  # waits for a result, and returns it
@@ -72,6 +73,11 @@ def _forking_quietly() -> Iterator[None]:
 def in_worker(function: Callable[..., Any], *arguments: object) -> Iterator[Awaited]:
     """Start one call in a process of its own, at far less cost than a pool. Its result is None if it fails or dies."""
     receiver, sender = context().Pipe(duplex=False)
+    if sys.platform == "linux":
+        import fcntl
+
+        with suppress(OSError):  # the user's pipes have used up their allowance
+            fcntl.fcntl(sender, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
     worker = context().Process(target=_send_result, args=(sender, function, arguments), daemon=True)
     with receiver:
         with sender, _forking_quietly():

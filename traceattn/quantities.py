@@ -3,6 +3,10 @@
 import math
 import re
 
+MAX_TEXT_CHARS = 2000
+# Control codes could drive a terminal, and direction marks could reorder what the reader sees.
+UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
+
 
 def share_of(part: float, whole: float) -> float:
     """Nothing is no share of an empty whole, such as a step of no length. Neither figure may be an unknown."""
@@ -35,8 +39,8 @@ def lower_first(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """A trace's names can hold control codes, which could drive a terminal."""
-    return "".join(char if char.isprintable() else "\ufffd" for char in text)
+    text = text if len(text) <= MAX_TEXT_CHARS else text[: MAX_TEXT_CHARS - 1] + "…"
+    return UNPRINTABLE.sub("\ufffd", text)
 
 
 def label(part: str) -> str:

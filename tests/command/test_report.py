@@ -106,3 +106,8 @@ def test_a_long_job_shows_progress_and_ends_cleanly_on_ctrl_c(sample, tmp_path):
     os.killpg(process.pid, signal.SIGINT)
     assert b"Traceback" not in read_until(b"interrupted.")
     assert process.wait(60) == 130
+
+
+def test_reading_can_begin_before_the_analysis_is_imported():
+    script = "import sys, traceattn.cli.report, traceattn.trace.parallel; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -5,7 +5,8 @@ import re
 import pytest
 
 import traceattn
-from traceattn.render.document import Cell, Document, Section, Table, printable
+from traceattn.quantities import printable
+from traceattn.render.document import Cell, Document, Section, Table
 from traceattn.render.terminal import to_text
 
 

@@ -11,8 +11,6 @@ from pathlib import Path
 
 from traceattn.errors import TraceError
 from traceattn.files import AnyPath, home_expanded, matches_checksum
-from traceattn.render.terminal import DEFAULT_WIDTH
-from traceattn.render.text_lines import width_of
 
 FORMATS = {".txt": "text", ".md": "markdown", ".html": "html", ".htm": "html", ".json": "json"}
 _SUFFIXES = {"text": ".txt", "markdown": ".md", "html": ".html", "json": ".json"}
@@ -101,6 +99,9 @@ def _is_text(text: str) -> bool:
 
 def _paragraphs(text: str) -> list[str]:
     """Undoes the wrapping: a line continues the one before if its first word had no room there."""
+    from traceattn.render.terminal import DEFAULT_WIDTH
+    from traceattn.render.text_lines import width_of
+
     lines = text.rstrip("\n").split("\n")
     paragraphs = [[lines[0]]]
     for before, line in pairwise(lines):

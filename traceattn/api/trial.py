@@ -19,11 +19,11 @@ from traceattn.api.result import Result, data_frame
 from traceattn.api.trial_runs import Starts
 from traceattn.errors import TraceError
 from traceattn.files import atomic_write
-from traceattn.quantities import counted, ms
+from traceattn.quantities import counted, ms, printable
 from traceattn.recorder.options import OptionValues, Progress, silent
 from traceattn.recorder.script.commands import script_command
 from traceattn.recorder.script.plan import Plan
-from traceattn.render.document import Document, printable
+from traceattn.render.document import Document
 from traceattn.render.trial import trial_document
 from traceattn.report.tables import struct_table
 from traceattn.trace.formats.trial import DEFAULT_MINUTES

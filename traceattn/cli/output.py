@@ -14,7 +14,7 @@ from msgspec import Struct
 from traceattn.api.outputs import FORMATS, refuse_to_replace_foreign, result_path
 from traceattn.errors import TraceError
 from traceattn.files import refuse_to_replace, refuse_unwritable
-from traceattn.render.document import printable
+from traceattn.quantities import printable
 
 if TYPE_CHECKING:
     from traceattn.api.result import Result

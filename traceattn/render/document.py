@@ -7,12 +7,9 @@ from dataclasses import dataclass, replace
 from traceattn.attention.kernel_names import short_name
 from traceattn.causes.finding import Finding
 from traceattn.causes.registry import SCENARIO_NAMES
+from traceattn.quantities import UNPRINTABLE
 
-MAX_TEXT_CHARS = 2000
 UNKNOWN = "?"
-
-# Control codes could drive a terminal, and direction marks could reorder what the reader sees.
-_UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u200b-\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]")
 
 # What our own sentences put in backticks: commands, flags, attributes and fixes. The sentences also hold names from
 # the trace, whose backticks (MSVC writes `anonymous namespace') must stay as they are.
@@ -21,11 +18,6 @@ _OWN_CODE = re.compile(
     + "|".join(SCENARIO_NAMES)
     + ")`"
 )
-
-
-def printable(text: str) -> str:
-    text = text if len(text) <= MAX_TEXT_CHARS else text[: MAX_TEXT_CHARS - 1] + "…"
-    return _UNPRINTABLE.sub("\ufffd", text)
 
 
 def code_spans(sentence: str) -> list[tuple[str, bool]]:
@@ -86,7 +78,7 @@ class Code:
     def lines(self) -> list[str]:
         """Printable, but with their tabs, without which a patch would not apply."""
         lines = re.split(r"\r?\n", self.text.rstrip("\r\n"))
-        return ["\t".join(_UNPRINTABLE.sub("\ufffd", piece) for piece in line.split("\t")) for line in lines]
+        return ["\t".join(UNPRINTABLE.sub("\ufffd", piece) for piece in line.split("\t")) for line in lines]
 
 
 Block = str | Table | Items | Code

@@ -8,7 +8,8 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from traceattn.render.document import Code, Document, Items, Table, code_spans, printable
+from traceattn.quantities import printable
+from traceattn.render.document import Code, Document, Items, Table, code_spans
 
 
 @cache

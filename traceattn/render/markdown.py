@@ -3,7 +3,8 @@
 import html
 import re
 
-from traceattn.render.document import Block, Cell, Code, Document, Items, Section, Table, printable, text_bar
+from traceattn.quantities import printable
+from traceattn.render.document import Block, Cell, Code, Document, Items, Section, Table, text_bar
 from traceattn.render.sections.bug_report import bug_report_sections
 from traceattn.sharing.appendix import Appendix
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-from traceattn.render.document import printable
+from traceattn.quantities import printable
 
 Style = Literal["bold", "dim", "red", "green", "yellow", "cyan"] | None
 Line = list[tuple[str, Style]]

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import zip_longest
 
-from traceattn.render.document import Cell, Table, printable, text_bar
+from traceattn.quantities import printable
+from traceattn.render.document import Cell, Table, text_bar
 from traceattn.render.text_lines import Line, Style, indented, paragraph, width_of, wrapped
 
 INDENT = 2

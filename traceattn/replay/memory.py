@@ -8,7 +8,7 @@ import numpy as np
 from traceattn.replay.lifetimes import Lifetimes
 from traceattn.trace.events import Floats, Mask
 
-# What a process needs beyond its tensors. benchmarks/sizes.md has the measurements.
+# What a process needs beyond its tensors. benchmarks/README.md has the measurements.
 CONTEXT_BYTES = 0.81e9  # CUDA's own, with the libraries' kernels
 NCCL_BYTES = 1.5e9  # its buffers, in a job of several ranks; chosen, not measured
 ALLOCATOR_SHARE = 0.07  # of the peak: free memory inside the caching allocator's segments

@@ -14,7 +14,8 @@ import numpy as np
 from traceattn.sharing.names import Names
 from traceattn.sharing.neutral import NeutralNames
 from traceattn.sharing.scrubber import Scrubber
-from traceattn.trace.events import ENGINE_PREFIX, Events, Indexes, Kind, numbering, parse_extras
+from traceattn.trace.events import ENGINE_PREFIX, Events, Indexes, Kind, numbering
+from traceattn.trace.extras import parse_extras
 from traceattn.trace.formats.recording import CapturedOp, Module, Origins, Place, Recorded, ScriptCall, Site
 from traceattn.trace.inputs import ELEMENT_BYTES, SEPARATOR, parse_inputs
 from traceattn.trace.privacy import TENSORBOARD_HOST

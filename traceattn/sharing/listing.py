@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 
 from traceattn.sharing.anonymous import is_scalar
-from traceattn.trace.events import Kind, parse_extras
+from traceattn.trace.events import Kind
+from traceattn.trace.extras import parse_extras
 from traceattn.trace.formats.recording import Recorded
 from traceattn.trace.inputs import parse_inputs
 from traceattn.trace.reader import Trace

@@ -5,37 +5,15 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import count
-from operator import attrgetter
 from typing import Any, TypeVar
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from traceattn.trace.inputs import SEPARATOR, Inputs, parse_inputs
-from traceattn.trace.schema import MAIN_ARGS, Args
-
-_FIELDS = {field.name: field.encode_name for field in msgspec.structs.fields(Args) if field.name not in MAIN_ARGS}
-_values_of = attrgetter(*_FIELDS)
-
-
-def extras_text(args: Args) -> bytes:
-    return SEPARATOR.join(_values_of(args))
-
-
-@lru_cache(maxsize=4096)
-def parse_extras(text: bytes) -> dict[str, Any]:
-    """By the trace's own keys. The values are as the file has them, so of any type."""
-    extras: dict[str, Any] = {}
-    for key, value in zip(_FIELDS.values(), text.split(SEPARATOR), strict=False):
-        try:
-            extras |= {key: msgspec.json.decode(value)} if value else {}
-        except (ValueError, msgspec.DecodeError, RecursionError):
-            continue
-    return extras
-
+from traceattn.trace.extras import parse_extras
+from traceattn.trace.inputs import Inputs, parse_inputs
 
 ENGINE_PREFIX = "autograd::engine::evaluate_function: "  # of the op around each backward node, before the node's name
 

@@ -12,7 +12,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from traceattn.trace import schema
-from traceattn.trace.events import extras_text
+from traceattn.trace.extras import extras_text
 from traceattn.trace.inputs import SEPARATOR
 from traceattn.trace.limits import MAX_TIME_US
 

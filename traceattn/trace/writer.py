@@ -8,7 +8,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from traceattn.trace.events import COLUMNS, Events, Kind, parse_extras
+from traceattn.trace.events import COLUMNS, Events, Kind
+from traceattn.trace.extras import parse_extras
 from traceattn.trace.formats.recording import KEY
 from traceattn.trace.header import VERSION_KEYS
 from traceattn.trace.inputs import parse_inputs

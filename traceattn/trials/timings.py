@@ -19,6 +19,7 @@ DEVICE_BOUND_SCATTER, HOST_BOUND_SCATTER = DEVICE_STEP_NOISE / 2, HOST_STEP_NOIS
 # A variant's first run and two without it say too little of the scatter to make even a fivefold gain sure. So a gain
 # this large, and this many times their spread, counts at once. The proof has the last word on it, with runs of its own.
 CLEAR_SPEEDUP, CLEAR_SPREADS = 1.25, 4
+CLEAR_SLOWDOWN = 2  # chosen: no proof follows a loss, so it must be more than a busy machine can cause
 
 Confidence = Literal[95, 99]
 # Student's t, two-sided, by degrees of freedom. Between two entries the lower counts.
@@ -84,7 +85,8 @@ class Timings:
             is_clear = all(self._is_clear(one.likeliest) for one in both)
             return "faster" if is_clear or all(one.low > 1 for one in both) else None
         if all(one.likeliest <= 1 / (1 + least_gain) for one in both):
-            return "slower" if all(one.high < 1 for one in both) else None
+            is_clear = all(one.likeliest <= 1 / CLEAR_SLOWDOWN and self._is_clear(1 / one.likeliest) for one in both)
+            return "slower" if is_clear or all(one.high < 1 for one in both) else None
         return "same"
 
     def _is_clear(self, speedup: float) -> bool:

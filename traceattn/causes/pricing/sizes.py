@@ -27,7 +27,7 @@ from traceattn.timeline.intervals import pick, total_by
 from traceattn.trace.events import Floats, Mask
 from traceattn.trace.inputs import ELEMENT_BYTES
 
-# How far all new times may be off together. benchmarks/sizes.md has the measurements.
+# How far all new times may be off together. benchmarks/README.md has the measurements.
 DOUBT_PER_DOUBLING = 0.04  # of an op's time at another size
 SAME_CHIP_DOUBT = 0.05  # on a GPU that differs only in its memory, as H100 and H200 do
 OTHER_CHIP_DOUBT = 0.35  # on any other, of matmuls and memory-bound ops, which were checked only op by op

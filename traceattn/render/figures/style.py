@@ -7,7 +7,7 @@ from typing import Any
 import plotly.graph_objects as go
 import plotly.io as pio
 
-from traceattn.render.document import printable
+from traceattn.quantities import printable
 
 # Attention is the one warm, strong colour; other work is blue and green, waiting is muted.
 COLOURS = {

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from traceattn.attention.kernel_names import without_parameters
-from traceattn.quantities import ms, number
-from traceattn.render.document import UNKNOWN, Cell, Section, Table, number_cell, printable, sections
+from traceattn.quantities import ms, number, printable
+from traceattn.render.document import UNKNOWN, Cell, Section, Table, number_cell, sections
 from traceattn.render.sections.ops import kernel_rows
 from traceattn.report.records import KernelTime
 from traceattn.sharing.appendix import RunFacts

@@ -3,8 +3,8 @@
 import html
 from collections.abc import Sequence
 
-from traceattn.quantities import ms, number
-from traceattn.render.document import Block, Cell, Section, Table, kernel_cell, number_cell, printable
+from traceattn.quantities import ms, number, printable
+from traceattn.render.document import Block, Cell, Section, Table, kernel_cell, number_cell
 from traceattn.render.sections.ops import MAX_NAME_CHARS, MAX_OPS, kernel_rows, op_rows
 from traceattn.report.catalogue import Catalogue, NameTime
 from traceattn.report.records import Summary

@@ -15,9 +15,9 @@ from traceattn.trace.events import (
     Ints,
     Kind,
     concatenate,
-    extras_text,
     numbering,
 )
+from traceattn.trace.extras import extras_text
 from traceattn.trace.header import EARLIER_LAUNCH, UNTRACED_GRAPH
 from traceattn.trace.inputs import SEPARATOR
 from traceattn.trace.limits import MAX_TIME_US
