@@ -14,6 +14,23 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 
+# These start torch, a browser or a notebook's kernel, or search through many random inputs.
+SLOW = (
+    "recorder/*", "scratch/*", "sizes/*", "modules/test_learning.py", "modules/test_recorded_scripts.py",
+    "trials/test_applying.py", "trials/test_command.py", "trials/test_frameworks.py", "watch/test_watching.py",
+    "watch/test_notebooks.py", "command/test_record.py", "causes/test_lines.py", "attention/test_cpu_traces.py",
+    "sharing/test_repro.py", "render/test_browser*", "test_notebooks.py", "test_hta.py", "trace/test_damage.py",
+    "test_properties.py",
+)  # fmt: skip
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Leave out the slow tests.")
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("quick") and any(collection_path.match(f"tests/{one}") for one in SLOW)) or None
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not pytest.importorskip("torch").cuda.is_available():

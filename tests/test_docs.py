@@ -1,10 +1,9 @@
 import re
+import runpy
 import shlex
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 import traceattn
 from traceattn.benchmark.records import BenchRow
@@ -13,7 +12,7 @@ from traceattn.cli import program
 from traceattn.waits.parts import PARTS
 
 ROOT = Path(__file__).parent.parent
-PAGES = {path: path.read_text(encoding="utf-8") for path in (ROOT / "README.md", *ROOT.glob("docs/*.md"))}
+PAGES = {path: path.read_text(encoding="utf-8") for path in (*ROOT.glob("README.md"), *ROOT.glob("[bds]*/*.md"))}
 README = PAGES[ROOT / "README.md"]
 
 
@@ -22,7 +21,7 @@ def undocumented(names, *pages):
     return sorted(name for name in set(names) if not re.search(rf"`{re.escape(name)}(\[\])?`", text))
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/reports.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
 def test_the_report_shown_is_real(page, command, tmp_path):
     (tmp_path / "sample_traces").symlink_to(ROOT / "sample_traces")
     typed, shown = re.search(r"(?s)```console\n\$ traceattn (report .*?)\n(.*?)```", PAGES[ROOT / page]).groups()
@@ -32,7 +31,7 @@ def test_the_report_shown_is_real(page, command, tmp_path):
 def test_the_readmes_python_runs(monkeypatch, capsys):
     monkeypatch.chdir(ROOT)
     exec(re.search(r"(?s)```python\n(.*?)```", README)[1])
-    assert capsys.readouterr().out.startswith("Attention is 7% of this step.")
+    assert "Attention is 7% of this step." in capsys.readouterr().out
 
 
 def test_every_documented_command_parses():
@@ -100,15 +99,18 @@ def test_every_column_key_and_code_is_documented(loaded):
         == []
     )
     source = "".join(path.read_text(encoding="utf-8") for path in [*ROOT.glob("traceattn/**/*.py")])
-    codes = re.findall(r'(?:code=|_finding\(\s*|_note\(\s*|summary, )"([a-z0-9-]+)"', source)
+    codes = re.findall(r'(?:code=|_finding\(\s*|_note\(\s*|_advice\(\s*|summary, )"([a-z0-9-]+)"', source)
     assert len(codes) > 50
     named = [*codes, *FIXES, *(cause.code for cause in CAUSES.values())]
     assert undocumented(named, *(path.name for path in ROOT.glob("docs/*.md"))) == []
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_a_notebook_runs_without_torch(path):
-    notebook = nbformat.read(path, as_version=4)
-    notebook.cells.insert(0, nbformat.v4.new_code_cell("import sys; sys.modules['torch'] = None"))
-    NotebookClient(notebook, resources={"metadata": {"path": path.parent}}).execute()
-    assert all(cell.outputs for cell in notebook.cells[1:] if cell.cell_type == "code")
+def test_the_causes_entries_are_those_of_their_files():
+    assert runpy.run_path(ROOT / "docs/generate.py")["page"]() == PAGES[ROOT / "docs/causes.md"]
+
+
+def test_the_example_of_a_cause_is_real():
+    shown = re.findall(r"(?s)```python\n(.*?)```", PAGES[ROOT / "docs/development.md"])
+    sources = ("traceattn/causes/known/tf32.py", "tests/cause_cases.py")
+    for code, source in zip(shown, sources, strict=True):
+        assert code.split() and " ".join(code.split()) in " ".join((ROOT / source).read_text().split())

@@ -53,3 +53,8 @@ def test_the_planted_cause_is_the_first_advice(name):
 def test_the_largest_batch_is_near_the_one_that_ran(name):
     ran, failed = sorted(int(scenario[6:]) for scenario in MEASURED[name] if re.fullmatch(r"batch=\d+", scenario))
     assert 0.97 * ran <= report(name)._outlook.largest_batch.size < failed
+
+
+def test_pinning_may_also_end_the_stall_that_frees_a_workers_batch():
+    """The pinned step took 29.7 ms. Of the 18 ms that went, 7 were a stall after the upload."""
+    assert report("pageable_batches").what_if("pin-memory").step_low_ms == pytest.approx(29.7, rel=0.05)

@@ -28,7 +28,7 @@ class EditableStep:
         self.applied: set[str] = set()  # the names of the fixes so far
         self.device_ns = np.tile(work.traced_ns, (len(CERTAIN), 1))
         self.host_share = np.ones_like(self.device_ns)
-        self.pause_share = np.ones(len(work))
+        self.pause_share = np.ones_like(self.device_ns)
         self.removed_pause_ns = 0  # in all traced steps, where there is no plan to take them from
         self.drops_sync = np.zeros(len(work), bool)
         self.made_half = np.zeros(len(work), bool)  # ran in fp32, and now does in 16 bits
@@ -87,11 +87,11 @@ class EditableStep:
         target = host.blocks.target[np.isin(host.syncs.of_block, np.flatnonzero(which))]
         self.drops_sync[target[(target >= window.start) & (target < window.stop)] - window.start] = True
 
-    def remove_pauses(self, pauses: Intervals) -> None:
-        """Long host work, allocating or loading goes from these stretches of the host's time."""
+    def remove_pauses(self, pauses: Intervals, share: Spread = CERTAIN) -> None:
+        """Long host work, allocating or loading goes from these stretches of the host's time, or a share of it does."""
         plan = self.study.plan
         if plan is None:
-            self.removed_pause_ns += pauses.total_ns
+            self.removed_pause_ns += round(pauses.total_ns * share.likeliest)
             return
         host_steps, last_step = self.timeline.host_steps, plan.first_step + plan.steps - 1
         edges_ns = np.concatenate(
@@ -103,7 +103,7 @@ class EditableStep:
         for amounts_ns in (removed_ns, paused_ns):
             amounts_ns[0] += amounts_ns[-1]  # steps repeat, so what follows the last launch leads up to the first
         gone = np.divide(removed_ns, paused_ns, out=np.zeros_like(paused_ns), where=paused_ns > 0)[:-1]
-        self.pause_share = np.maximum(self.pause_share - gone, 0)
+        self.pause_share = np.maximum(self.pause_share - gone * _column(share), 0)
 
     def edits(self) -> Edits:
         traced_ns = self.work.traced_ns
@@ -112,8 +112,8 @@ class EditableStep:
             return Edits(self.edit, self.edit, self.edit)
         return Edits(
             *(
-                replace(self.edit, pieces=Pieces(device, host, self.pause_share, self.drops_sync))
-                for device, host in zip(shares, self.host_share, strict=True)
+                replace(self.edit, pieces=Pieces(device, host, pause, self.drops_sync))
+                for device, host, pause in zip(shares, self.host_share, self.pause_share, strict=True)
             )
         )
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.frameworks import loader_workers
 from traceattn.causes.patches import Change, Patch, UnpatchableError
-from traceattn.causes.pricing.host import syncs_after
+from traceattn.causes.pricing.host import stalls_after, syncs_after
 from traceattn.causes.pricing.matmuls import AMPERE
 from traceattn.causes.pricing.transfers import copied_bytes, pageable_uploads
 from traceattn.causes.source_files import CallNode, Statement
@@ -26,6 +27,9 @@ from traceattn.waits.transfers import UPLOAD_NAME
 HOPPER_RATE, AMPERE_RATE, OLDER_RATE = 50, 25, 12
 PINNED_SPREAD = Spread(1, 0.9, 2)
 BLIND_PINNED_SHARE = Spread(0.4, 0.15, 0.9)  # where the trace has no sizes; chosen
+# A worker's batch lies in shared memory. Freeing that after the upload can take milliseconds, and moves to the thread
+# that pins. A trace cannot tell it from the script's own Python, so only the best case has that stall go.
+FREEING_SHARE = Spread(0, 1, 0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +62,10 @@ class PinMemory(Cause[PageableUploads]):
         follows = uploads & (np.append(False, match.which[:-1]) | np.append(match.which[1:], False))
         with_them = match.which | follows | (uploads & (source >= 0) & np.isin(source, source[match.which]))
         step.drop_syncs(syncs_after(step.work, with_them) & step.study.host.syncs.are(UPLOAD))
+        if loader_workers(step.timeline) != 0 and step.study.host.loading.total_ns:
+            in_timeline = np.zeros(len(step.timeline.work), bool)
+            in_timeline[step.work.window] = with_them
+            step.remove_pauses(stalls_after(step.study, in_timeline), FREEING_SHARE)
 
     def describe(self, match: PageableUploads, study: Study) -> Words:
         size_bytes = float(match.size_bytes[match.which].sum()) / match.work.steps
