@@ -193,7 +193,7 @@ def test_an_evaluation_on_the_device_is_kept_out(tmp_path, read):
 
 def test_cheap_logging_under_no_grad_is_part_of_the_step(loop):
     trace, _ = loop(under_no_grad, period=10, extra_ms=1)
-    assert (sum(trace.recorded["step_ms"]), trace.recorded.get("left_out")) == (102, None)
+    assert (sum(trace.recorded["step_ms"]), trace.recorded.get("left_out", [])) == (102, [])
 
 
 def test_an_evaluation_in_every_step_stays_in_and_is_said(loop):

@@ -2,6 +2,7 @@
 
 import math
 import pkgutil
+from abc import ABCMeta
 from collections.abc import Iterable
 from dataclasses import replace
 from graphlib import TopologicalSorter
@@ -19,7 +20,7 @@ MOST_SIZE = 2**24  # samples in a pass, or tokens in a sequence
 
 def _find_causes() -> dict[str, Cause[Any]]:
     modules = [import_module(f"{known.__name__}.{module.name}") for module in pkgutil.iter_modules(known.__path__)]
-    classes = [one for module in modules for one in vars(module).values() if isinstance(one, type)]
+    classes = [one for module in modules for one in vars(module).values() if isinstance(one, ABCMeta)]
     causes = {one.name: one() for one in classes if issubclass(one, Cause) and hasattr(one, "name")}
     order = TopologicalSorter({name: cause.after for name, cause in causes.items()}).static_order()
     return {name: causes[name] for name in order}
