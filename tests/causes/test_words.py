@@ -262,3 +262,19 @@ def test_a_small_block_counts_as_recomputed_only_where_the_recorder_saw_checkpoi
 def test_trainers_checkpointing_goes_by_the_name_that_wins_in_its_version(values, name):
     report = CASES["no-recompute"].fires().recorded(calls=(noted("trainer", 3, **values),)).load()
     assert f"(..., {name}=False)" in advice(report, "no-recompute").lines[0]
+
+
+def test_a_call_whose_column_is_unknown_is_found_inside_others(tmp_path):
+    script = """
+     from torch.utils.checkpoint import checkpoint
+     y = head(checkpoint(block, x)) + tail(x)  # @checkpoint
+    """
+    assert "y = head(block(x)) + tail(x)" in patched("no-recompute", CASES["no-recompute"].fires(), script, tmp_path)[0]
+
+
+def test_a_call_whose_column_is_unknown_is_found_after_a_semicolon(tmp_path):
+    script = """
+     model = Net(); optimizer = AdamW(model.parameters())  # @optimizer AdamW
+    """
+    text, _ = patched("fused-optimizer", CASES["fused-optimizer"].fires(), script, tmp_path)
+    assert text.startswith("model = Net(); optimizer = AdamW(model.parameters(), fused=True)")

@@ -51,7 +51,8 @@ class SourceFile:
         found = [one for one in self.calls() if (one.node.end_lineno, one.node.end_col_offset) == place.end]
         if not found:
             statement = self.statement_at(place.line)
-            found = [one for one in self.calls() if one.statement == statement]
+            # Semicolons put several statements on one line.
+            found = [one for one in self.calls() if one.statement.node.lineno == statement.node.lineno]
             found = [one for one in found if one.name == name] or [one for one in found if one.is_outermost] or found
         if len(found) != 1:
             raise UnpatchableError(f"the call at {self.name}:{place.line} could not be told from others")

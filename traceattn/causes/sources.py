@@ -22,6 +22,17 @@ from traceattn.timeline.modules import Location
 from traceattn.trace.formats.recording import Place, ScriptCall, Value
 from traceattn.trace.formats.trial import Observed
 
+# The functions behind the kinds of call that are noted without a name. Python 3.10 gives only a call's line.
+_CALLEES = {
+    "checkpoint": "checkpoint",
+    "sdpa": "scaled_dot_product_attention",
+    "sdpa-kernel": "sdpa_kernel",
+    "gc": "collect",
+    "empty-cache": "empty_cache",
+    "deterministic": "use_deterministic_algorithms",
+    "matmul-precision": "set_float32_matmul_precision",
+}
+
 
 class Sources:
     """Of the script as it is. Only the user's own files are in it, and never those of an installed library."""
@@ -60,7 +71,7 @@ class Sources:
         return list({call.stack[0]: call for call in self.noted(kind) if call.stack and not call.library}.values())
 
     def node_of(self, call: ScriptCall) -> CallNode:
-        return self.file(call.stack[0].file).call_at(call.stack[0], call.name)
+        return self.file(call.stack[0].file).call_at(call.stack[0], call.name or _CALLEES.get(call.kind, ""))
 
     def statement_of(self, place: Place) -> Statement:
         return self.file(place.file).statement_at(place.line)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._guards import TracingContext
 from torch.nn import Module
 from torch.utils.data import get_worker_info
 
@@ -38,7 +39,9 @@ class Models:
         # Checkpointing calls a model's layers again in the backward pass, and forked loader workers inherit the hooks.
         in_backward = torch._C._current_graph_task_id() != -1
         is_trainer = threading.current_thread() is threading.main_thread() and get_worker_info() is None
-        return is_trainer and not self._inside and not in_backward
+        # torch 2.4's compiler calls modules on fake tensors, and `is_compiling` does not say so.
+        is_traced = TracingContext.try_get() is not None
+        return is_trainer and not self._inside and not in_backward and not is_traced
 
     def hook(self, model: Module) -> Call:
         own_call = vars(model).get(_HOOK)
