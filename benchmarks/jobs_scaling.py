@@ -19,6 +19,7 @@ from pathlib import Path
 import psutil
 from tiling import write_tiled
 
+from traceattn.causes.advisor import Advisor
 from traceattn.job.assembling import study_job
 from traceattn.job.members import members_of
 from traceattn.replay.settings import Settings
@@ -68,7 +69,7 @@ def replay_seconds(path: Path) -> dict[int, float]:
         members = [replace(member, stated_rank=rank, world_size=ranks) for rank in range(ranks)]
         start_s = time.process_time()
         study = study_job(members, [], lambda _: trace, Settings()).study
-        summarise(study, "a job")
+        summarise(Advisor(study), "a job")
         seconds[ranks] = time.process_time() - start_s
         if not study.job.is_replayed:
             sys.exit(f"the ranks were not replayed together: {study.job.mismatch}")

@@ -14,13 +14,13 @@ settings.load_profile("seeded")
 
 ROOT = Path(__file__).parent.parent
 
-# These start torch, a browser or a notebook's kernel, or search through many random inputs.
+# These start torch, a browser, a notebook's kernel or many commands, or search through many random inputs.
 SLOW = (
     "recorder/*", "scratch/*", "sizes/*", "modules/test_learning.py", "modules/test_recorded_scripts.py",
     "trials/test_applying.py", "trials/test_command.py", "trials/test_frameworks.py", "watch/test_watching.py",
-    "watch/test_notebooks.py", "command/test_record.py", "causes/test_lines.py", "attention/test_cpu_traces.py",
+    "watch/test_notebooks.py", "causes/test_lines.py", "attention/test_cpu_traces.py",
     "sharing/test_repro.py", "render/test_browser*", "test_notebooks.py", "test_hta.py", "trace/test_damage.py",
-    "test_properties.py",
+    "test_properties.py", "trials/test_checks.py", "cost/test_models.py", "job/test_jobs.py", "command/*",
 )  # fmt: skip
 
 

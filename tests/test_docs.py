@@ -35,7 +35,8 @@ def test_the_readmes_python_runs(monkeypatch, capsys):
 
 
 def test_every_documented_command_parses():
-    lines = [line for text in PAGES.values() for line in re.findall(r"(?m)^traceattn \w+ [^\[\n]*$", text)]
+    code = "".join(block for text in PAGES.values() for block in text.split("```")[1::2])
+    lines = re.findall(r"(?m)^traceattn \w+ [^\[\n]*$", code)
     assert len(lines) > 15
     for _, name, *arguments in (shlex.split(line, comments=True) for line in lines):
         program.get_command(None, name).make_context(name, arguments)

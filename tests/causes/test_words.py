@@ -1,5 +1,7 @@
 """What the causes say and refuse beyond their first case, and the notes on what the recorder saw."""
 
+import collections
+
 import pytest
 from cause_cases import (
     CASES,
@@ -278,3 +280,27 @@ def test_a_call_whose_column_is_unknown_is_found_after_a_semicolon(tmp_path):
     """
     text, _ = patched("fused-optimizer", CASES["fused-optimizer"].fires(), script, tmp_path)
     assert text.startswith("model = Net(); optimizer = AdamW(model.parameters(), fused=True)")
+
+
+def test_the_scalers_check_is_told_from_a_logged_norm_though_clipping_comes_between():
+    def add(step):
+        step.matmul(8192, 3000).op("aten::_amp_foreach_non_finite_check_and_unscale_", kernels=[(POINTWISE, 10)])
+        step.op("aten::_foreach_norm", kernels=[(POINTWISE, 10)] * 6).op(
+            "aten::_foreach_mul_", kernels=[(POINTWISE, 10)]
+        )
+        step.item().item().adam().item()
+
+    counts = collections.Counter()
+    for sync in repeated(add).load().to_dict()["syncs"]:
+        counts[sync["kind"]] += sync["count"]
+    assert counts == {"grad-scaler": 1, "item": 2}
+
+
+def test_the_lines_for_syncs_begin_with_the_worst():
+    def add(step):
+        for _ in range(4):
+            step.matmul(8192, 500).item("aten::nonzero").pause(400)
+        step.matmul(8192, 500).item()
+
+    worst, other = advice(repeated(add).load(), "no-sync").lines
+    assert worst.startswith("# aten::nonzero: Where a result's size") and "loss.detach()" in other

@@ -26,7 +26,7 @@ STREAMING_SHARE_OF_BANDWIDTH = 0.85  # elementwise kernels and casts
 MATMUL_SHARE_OF_PEAK: dict[Precision, float] = {"fp8": 0.6, "half": 0.72, "tf32": 0.6, "fp32": 0.75}
 LEAST_KERNEL_NS = 3_000  # the shortest matmuls and attention kernels took about this long
 MATMUL_START_NS = 6_000  # at most this much of a matmul's time goes to a first and a last wave that are partly empty
-# Two limits of one kernel overlap, but not wholly: its time is their norm of this order. See benchmarks/README.md.
+# Two limits of one kernel overlap, but not wholly: its time is their norm of this order.
 BLEND = 3
 # A matmul whose rows do not begin at multiples of 16 bytes, by the bytes that they do begin at: how many times slower
 # it ran on Hopper. Older GPUs have no tensor memory accelerator to lose, and are given the square root, unmeasured.

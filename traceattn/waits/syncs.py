@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from traceattn.timeline.intervals import pick, total_by
 from traceattn.timeline.model import Timeline
+from traceattn.timeline.steps import OPTIMIZER_STEP
 from traceattn.trace.events import Indexes, Ints, Mask, Nanoseconds, Rows
 from traceattn.waits.blocks import Blocks
 from traceattn.waits.transfers import DOWNLOAD_NAME, UPLOAD_NAME
@@ -197,7 +198,21 @@ def _follows_unscaling(timeline: Timeline, last_work: Indexes) -> Mask:
         op = pick(timeline.work_op, np.maximum(last_work - back, -1))
         has_stepped |= (op >= 0) & timeline.events.named(op, "^aten::(_fused_|_foreach_|_amp_update_scale)")
         follows |= (op >= 0) & timeline.events.named(op, "^aten::_amp_foreach") & ~has_stepped
-    return follows
+    return follows | _opens_scaled_update(timeline, last_work)
+
+
+def _opens_scaled_update(timeline: Timeline, last_work: Indexes) -> Mask:
+    """Clipping may stand between the unscaling and the check, which is still the last thing before the optimizer."""
+    if not len(last_work) or not len(unscaling := timeline.ops.named("^aten::_amp_foreach")):
+        return np.zeros(len(last_work), bool)
+    place, updates = timeline.work.place, timeline.annotations.named(OPTIMIZER_STEP)
+    is_update = updates.encloses(place)
+
+    def latest(which: Mask) -> Indexes:
+        return pick(np.maximum.accumulate(np.where(which, np.arange(len(which)), -1)), last_work)
+
+    comes_next = np.append(is_update, False)[last_work + 1]
+    return comes_next & (latest(unscaling.encloses(place)) > latest(is_update))
 
 
 def _first_fitting_rule(seen: Evidence) -> Rule:

@@ -117,6 +117,9 @@ class NoSync(Cause[Syncing]):
         remedies = [*([] if worst else [_remedy(match.syncs[0])]), *(one.remedy for one in known)]
         own_lines = self.lines if any(sync.name == ".item()" for sync in match.syncs) else ()
         lines = [*(one.line for one in known), *own_lines] if worst else [*own_lines, *(one.line for one in known)]
+        if not worst and match.syncs[0].name != ".item()":
+            # The gain needs the worst sync gone, and the lines so far cure only others.
+            lines = [f"# {match.syncs[0].name}: {remedies[0]}", *lines]
         return Words(
             title=_title(match.syncs, count, worst),
             evidence=f"The GPU idles {ms(idle_ms)} per step for {_listed(match.syncs, count)}. "

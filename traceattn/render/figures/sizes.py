@@ -68,7 +68,7 @@ def _capacity(sizes: Sequence[int], capacity_mb: float) -> go.Scatter:
         y=[capacity_mb, capacity_mb],
         mode="lines+text",
         text=["the GPU's capacity", ""],
-        textposition="bottom right",
+        textposition="top right",
         line={"color": COLOURS["unknown"], "dash": "dash", "width": 1},
         hovertemplate="%{y:,.0f} MB<extra></extra>",
     )
