@@ -62,8 +62,8 @@ def test_a_permuted_bias_is_read_from_the_trace_and_is_all_that_keeps_efficient_
     assert (call.shape.scale, call.shape.strides) == (1.0, (tuple(strides),) * 3)
     assert (call.shape.mask.dtype, call.shape.mask.may_be_causal) == ("bf16", False)
     cudnn, flash, efficient = call.alternatives
-    assert efficient.is_kept_out_only_by("mask-stride")
-    assert (efficient.can_run, efficient.remedy) == (False, "call .contiguous() on the mask")
+    assert efficient.can_run_without("mask-stride")
+    assert (efficient.status, efficient.remedy) == ("ruled-out", "call .contiguous() on the mask")
     assert (flash.can_run_without("mask-stride"), flash.remedy) == (False, None)
     # In training the bias may need a gradient, which cuDNN refuses.
     in_training = alternatives(call.backend, call.shape, Platform(H100, training=True), None)[0]
@@ -74,7 +74,7 @@ def test_a_permuted_bias_is_read_from_the_trace_and_is_all_that_keeps_efficient_
 def test_only_a_faster_backend_has_a_remedy(device, advised):
     options = alternatives(FLASH, Shape(**CALL), Platform(device), None)
     assert [option.backend for option in options if option.remedy] == advised
-    assert all(option.can_run for option in options)
+    assert all(option.can_run_without() for option in options)
 
 
 def recording(*kinds, refused=None):
@@ -97,4 +97,4 @@ def test_torchs_own_answer_overrules_the_rules():
     shape = Shape(**CALL | {"masked": True, "dropout": 0.1}, mask=SQUARE)
     accepted = alternatives(EFFICIENT, shape, Platform(H100), recording(None))[0]
     refused = alternatives(EFFICIENT, shape, Platform(H100), recording(None, refused={CUDNN: "Not deterministic."}))[0]
-    assert (accepted.can_run, refused.can_run, refused.reason) == (True, False, "Not deterministic.")
+    assert (accepted.can_run_without(), refused.status, refused.reason) == (True, "ruled-out", "Not deterministic.")

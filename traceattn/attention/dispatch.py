@@ -24,21 +24,12 @@ class Alternative(msgspec.Struct, frozen=True):
     recorded: bool  # torch's own answer, and not an inference
     obstacles: tuple[Obstacle, ...] = ()
 
-    @property
-    def can_run(self) -> bool | None:
-        """Whether it would take the call as it is, once selected. None where the trace cannot tell."""
-        return False if self.status == "ruled-out" else self.can_run_without()
-
     def can_run_without(self, *codes: str) -> bool | None:
-        """As `can_run`, once the obstacles with these codes are removed."""
+        """Whether it would take the call once these obstacles are gone. None where the trace cannot tell."""
         left = [obstacle for obstacle in self.obstacles if obstacle.code not in codes]
         if any(obstacle.certain for obstacle in left):
             return False
         return None if left else True
-
-    def is_kept_out_only_by(self, *codes: str) -> bool:
-        """Whether one of these obstacles stands in its way, and surely no other does."""
-        return bool(self.obstacles) and self.can_run_without(*codes) is True
 
 
 def is_faster(backend: str, than: str, platform: Platform) -> bool:

@@ -168,8 +168,10 @@ def _is_multihead_attention(match: AttentionMatch, study: Study) -> bool:
 def _line(match: AttentionMatch, study: Study) -> str:
     """In the terms of whoever wrote the attention."""
     library = match.location.library_source or ""
-    lacks_sdpa = any(call.values.get("supports_sdpa") is False for call in recorded_calls(study.timeline, "model"))
-    if library.startswith("transformers/") and not lacks_sdpa:
+    models = [call.values for call in recorded_calls(study.timeline, "model")]
+    is_set_to_eager = any(values.get("attn_implementation") == "eager" for values in models)
+    lacks_sdpa = any(values.get("supports_sdpa") is False for values in models)
+    if (library.startswith("transformers/") or is_set_to_eager) and not lacks_sdpa:
         return 'from_pretrained(..., attn_implementation="sdpa")  # if this model has it'
     if library.startswith("timm/"):
         return "timm.layers.set_fused_attn(True, experimental=True)  # before the model is made"
