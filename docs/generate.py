@@ -15,8 +15,6 @@ def entry(cause: Cause) -> str:
     facts = [f"The finding is `{cause.code}`."]
     if cause.cost:
         facts.append(f"The fix costs {cause.cost}.")
-    if cause.is_fix and not has_patch(cause):
-        facts.append("`try` has no patch for it.")
     if not cause.is_fix:
         facts.append(f"Its gain is that of `--what-if {cause.scenario.text}`.")
     code = list(cause.lines)
@@ -25,11 +23,6 @@ def entry(cause: Cause) -> str:
         code.append(f"{'lightning.' * (framework == 'lightning')}{CLASS_NAMES[framework]}(..., {given})")
     blocks = [f"### {cause.name}", f"{inspect.getdoc(cause)}\n{' '.join(facts)}"]
     return "\n\n".join([*blocks, "\n".join(["```", *code, "```"])] if code else blocks)
-
-
-def has_patch(cause: Cause) -> bool:
-    own = type(cause)
-    return bool(cause.arguments) or own.patch is not Cause.patch or own.patch_plain is not Cause.patch_plain
 
 
 def page() -> str:
