@@ -44,6 +44,8 @@ def plain_loop():
     finally:
         if is_first:
             torch.save(model.state_dict(), "../model.pt")
+    if "RANK" in os.environ:
+        time.sleep(1)  # gloo's thread aborts the process if it still has a tensor to free when Python ends
 
 
 def trainer():

@@ -155,7 +155,7 @@ keys, signs = torch.load("final.pt"), signs_of(net, optimizer, loader)
 
 TORCHRUN = (
     """
-import json, torch
+import json, time, torch
 import torch.distributed as dist
 from parts.net import Net, make_loader, signs_of
 
@@ -179,6 +179,7 @@ def main():
     + ENDING.strip()
     + """
     dist.destroy_process_group()
+    time.sleep(1)  # gloo's thread aborts the process if it still has a tensor to free when Python ends
 
 if __name__ == "__main__":
     main()

@@ -46,9 +46,8 @@ while len(losses) < most:
 open(f"losses{dist.get_rank()}", "w").write("\\n".join(losses))
 if dist.get_rank() == 0:
     torch.save(layer.cpu().state_dict(), "weights.pt")
-dist.barrier()
-del model  # gloo can abort at the exit if DDP still holds its group
 dist.destroy_process_group()
+time.sleep(1)  # gloo's thread aborts the process if it still has a tensor to free when Python ends
 """
 
 
