@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 PIPE_BYTES = 1 << 20  # the most that Linux allows by default. A result of megabytes crawls through the usual 64 KB
 MAX_WORKERS = 8
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 Awaited = Callable[[], Any]  # waits for a result, and returns it
 
@@ -49,6 +50,8 @@ def context() -> Any:
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to answer
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a forked worker would otherwise run the parent's handler
+    if sys.platform != "win32":
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
     threading.Thread(target=_end_with_parent, daemon=True).start()
 
 
@@ -70,6 +73,19 @@ def _forking_quietly() -> Iterator[None]:
 
 
 @contextmanager
+def _stops_put_off() -> Iterator[None]:
+    """A stop in the midst of starting workers can be lost, or leave a worker that nothing knows of."""
+    if sys.platform == "win32":
+        yield
+        return
+    earlier = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, earlier)
+
+
+@contextmanager
 def in_worker(function: Callable[..., Any], *arguments: object) -> Iterator[Awaited]:
     """Start one call in a process of its own, at far less cost than a pool. Its result is None if it fails or dies."""
     receiver, sender = context().Pipe(duplex=False)
@@ -80,7 +96,7 @@ def in_worker(function: Callable[..., Any], *arguments: object) -> Iterator[Awai
             fcntl.fcntl(sender, fcntl.F_SETPIPE_SZ, PIPE_BYTES)
     worker = context().Process(target=_send_result, args=(sender, function, arguments), daemon=True)
     with receiver:
-        with sender, _forking_quietly():
+        with sender, _forking_quietly(), _stops_put_off():
             worker.start()
 
         def result() -> Any:
@@ -107,6 +123,8 @@ def local_workers(count: int) -> Iterator["Executor"]:
     pool = ProcessPoolExecutor(count, context(), _start_worker) if context() else ThreadPoolExecutor(1)
     with _forking_quietly():
         try:
+            with _stops_put_off():
+                pool.submit(int)  # the first task starts the workers
             yield pool
         except BaseException:
             # Otherwise Ctrl-C would wait for every worker to finish its file.

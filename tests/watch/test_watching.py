@@ -132,7 +132,7 @@ for epoch in range(4):
     torch.save(model.state_dict(), "weights.pt")
     time.sleep(0.4)
 print(input(), flush=True)
-time.sleep(1000)
+while True: time.sleep(0.1)
 """
 
 
@@ -144,6 +144,9 @@ def test_epochs_input_a_hang_a_signal_and_the_exit_status(tmp_path):
         assert process.stdout.readline() == "typed\n"
         hang = run(*TRACEATTN, "snap", "out", "--timeout", 0, cwd=tmp_path, status=2).stderr
         assert "has taken no step" in hang and "since step 80 (rank 0 at train.py:24)" in hang
+        if sys.platform == "linux":
+            statuses = "".join(path.read_text() for path in Path(f"/proc/{process.pid}/task").glob("*/status"))
+            assert "SigBlk:\tffff" in statuses, "the log's thread must leave signals to the script"
         process.send_signal(signal.SIGSTOP)
         assert "did not answer" in run(*TRACEATTN, "snap", "out", "--timeout", 0, cwd=tmp_path, status=2).stderr
         process.send_signal(signal.SIGCONT)

@@ -5,6 +5,7 @@ The folder may hold the user's files. So we only add files under new names, and 
 
 import errno
 import os
+import signal
 import threading
 import time
 from collections import deque
@@ -70,6 +71,9 @@ class LogThread:
         self._thread.join(LAST_WRITE_S)
 
     def _serve(self) -> None:
+        if hasattr(signal, "pthread_sigmask"):  # Windows has none
+            # A signal that the system gave to this thread would not wake the script from a wait.
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         while True:
             is_last = self._closing.is_set()
             try:
