@@ -2,7 +2,8 @@
 
     python benchmarks/false_alarms.py [--busy] [--trials N]
 
-Each fix applies to the script, but to work that takes under 1% of its step. It exits 1 at one false row in 20.
+The fixes touch only a tiny model beside a large matmul. A row that is not measured does not count. It exits 1 at one
+false row in 20.
 """
 
 import argparse

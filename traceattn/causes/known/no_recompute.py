@@ -1,6 +1,7 @@
 """Activation checkpointing."""
 
 import ast
+from collections.abc import Mapping
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,7 @@ from traceattn.replay.study import Study
 from traceattn.replay.work import StepWork
 from traceattn.timeline.intervals import Intervals, pick
 from traceattn.trace.events import Mask
+from traceattn.trace.formats.recording import Value
 
 # Without checkpointing neither pass runs a Python hook for each saved tensor. From two host-bound models.
 UNHOOKED_HOST_SHARE = Spread(0.72, 0.55, 1.0)
@@ -62,7 +64,7 @@ class NoRecompute(Cause[WorkMatch]):
     def patch(self, match: WorkMatch, sources: Sources) -> Patch:
         """It may be switched on in several places, and Trainer would switch it on again."""
         changes: list[Change] = []
-        if sources.framework_values.get(_OLD_NAME) or sources.framework_values.get(_NEW_NAME):
+        if _is_on_in_trainer(sources.framework_values):
             changes += sources.set_in_framework({_name_to_set(sources): "False"})
         switches = [sources.node_of(call) for call in sources.own("checkpointing-switch")]
         for call in (*switches, *sources.calls_named("set_grad_checkpointing")):  # the latter is timm's
@@ -80,11 +82,19 @@ class NoRecompute(Cause[WorkMatch]):
         return Patch(changes)
 
 
+def _is_on_in_trainer(values: Mapping[str, Value]) -> bool:
+    return bool(values.get(_OLD_NAME) or values.get(_NEW_NAME))
+
+
+def _newest_name(values: Mapping[str, Value]) -> str:
+    return _NEW_NAME if _NEW_NAME in values else _OLD_NAME
+
+
 def _name_to_set(sources: Sources) -> str:
     """The one that the script gives, or else the newest that this version of transformers has."""
     calls = [sources.node_of(call) for call in sources.own("trainer")[:1]]
     given = [name for name in (_NEW_NAME, _OLD_NAME) for call in calls if call.argument(name, None) is not None]
-    return given[0] if given else _NEW_NAME if _NEW_NAME in sources.framework_values else _OLD_NAME
+    return given[0] if given else _newest_name(sources.framework_values)
 
 
 def _lines(study: Study) -> tuple[str, ...]:
@@ -93,10 +103,10 @@ def _lines(study: Study) -> tuple[str, ...]:
     if own := [call for call in recorded_calls(timeline, "checkpoint") if not call.library]:
         return (f"block(x)  # in place of checkpoint(block, x), at {own[0].source}",)
     values = next((call.values for call in recorded_calls(timeline, "trainer")), {})
-    argument = (call_text(timeline, "trainer", {_NEW_NAME if _NEW_NAME in values else _OLD_NAME: "False"}),)
+    argument = (call_text(timeline, "trainer", {_newest_name(values): "False"}),)
     if switches := [call for call in recorded_calls(timeline, "checkpointing-switch") if not call.library]:
         in_place = f"{no_cache}  # in place of the call that switches it on, at {switches[0].source}"
-        return (in_place, *(argument if values.get(_OLD_NAME) or values.get(_NEW_NAME) else ()))
+        return (in_place, *(argument if _is_on_in_trainer(values) else ()))
     if framework_of(timeline) == "trainer":  # which would switch it on again
         return (*argument, no_cache)
     return (f"model.gradient_checkpointing_disable(); {no_cache}",)

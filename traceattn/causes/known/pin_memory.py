@@ -8,7 +8,7 @@ import numpy as np
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
 from traceattn.causes.frameworks import loader_workers
 from traceattn.causes.patches import Change, Patch, UnpatchableError
-from traceattn.causes.pricing.host import stalls_after, syncs_after
+from traceattn.causes.pricing.host import in_whole_timeline, stalls_after, syncs_after
 from traceattn.causes.pricing.matmuls import AMPERE
 from traceattn.causes.pricing.transfers import copied_bytes, pageable_uploads
 from traceattn.causes.source_files import CallNode, Statement
@@ -63,9 +63,7 @@ class PinMemory(Cause[PageableUploads]):
         with_them = match.which | follows | (uploads & (source >= 0) & np.isin(source, source[match.which]))
         step.drop_syncs(syncs_after(step.work, with_them) & step.study.host.syncs.are(UPLOAD))
         if loader_workers(step.timeline) != 0 and step.study.host.loading.total_ns:
-            in_timeline = np.zeros(len(step.timeline.work), bool)
-            in_timeline[step.work.window] = with_them
-            step.remove_pauses(stalls_after(step.study, in_timeline), FREEING_SHARE)
+            step.remove_pauses(stalls_after(step.study, in_whole_timeline(step.work, with_them)), FREEING_SHARE)
 
     def describe(self, match: PageableUploads, study: Study) -> Words:
         size_bytes = float(match.size_bytes[match.which].sum()) / match.work.steps

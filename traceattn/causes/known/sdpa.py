@@ -61,14 +61,14 @@ class Sdpa(Cause[AttentionMatch]):
         _remove_work_on_scores(step, match)
 
     def describe(self, match: AttentionMatch, study: Study) -> Words:
-        title, line = "Replace hand-written attention with SDPA", _line(match, study)
-        remedy = "Call F.scaled_dot_product_attention (in nn.MultiheadAttention, pass need_weights=False)."
         if _is_multihead_attention(match, study):
-            title, line = (
-                "Stop nn.MultiheadAttention returning its weights",
-                "self.attention(q, k, v, need_weights=False)",
-            )
+            title = "Stop nn.MultiheadAttention returning its weights"
+            line = "self.attention(q, k, v, need_weights=False)"
             remedy = "nn.MultiheadAttention calls a fused kernel only if you pass need_weights=False."
+        else:
+            title = "Replace hand-written attention with SDPA"
+            line = _line(match, study)
+            remedy = "Call F.scaled_dot_product_attention (in nn.MultiheadAttention, pass need_weights=False)."
         return Words(
             title=f"{title}{match.place}",
             evidence=f"Attention is unfused (hand-written){match.place}: {match.time_text}. {remedy}",

@@ -24,9 +24,14 @@ def drop_work(step: EditableStep, which: Mask) -> None:
 
 def syncs_after(work: StepWork, which: Mask) -> Mask:
     """For each of the host's syncs, whether it follows straight on a piece of this work."""
-    in_timeline = np.zeros(len(work.timeline.work), bool)
-    in_timeline[work.window] = which
-    return pick(in_timeline, work.study.host.syncs.last_work, False)
+    return pick(in_whole_timeline(work, which), work.study.host.syncs.last_work, False)
+
+
+def in_whole_timeline(work: StepWork, which: Mask) -> Mask:
+    """The same pieces, as a mask over all of `timeline.work`."""
+    whole = np.zeros(len(work.timeline.work), bool)
+    whole[work.window] = which
+    return whole
 
 
 def dispatch_before_ns(work: StepWork) -> Floats:
