@@ -44,3 +44,8 @@ def test_the_compilers_tuning_is_not_taken_for_the_steps_work():
     report = paper.launch(POINTWISE, 620_010, 620_020, 60_000).load()
     assert "compiler's tuning" in report.what_if("bf16").note
     assert not [finding for finding in report.findings if finding.kind == "advice"]
+
+
+def test_a_titles_share_is_of_the_same_work_as_its_gain():
+    (tf32,) = (finding for finding in cold().load().fixes if finding.fix == "tf32")
+    assert "80% of the GPU's work" in tf32.title  # 8 ms of 10, without the upload and the all-reduce

@@ -11,6 +11,7 @@ from traceattn.causes.cause import Absent
 from traceattn.causes.frameworks import Framework, framework_of
 from traceattn.causes.pricing.memory import PredictedMemory, predict_memory
 from traceattn.causes.pricing.sizes import resize_work
+from traceattn.causes.pricing.transfers import may_be_of_the_start
 from traceattn.causes.registry import CAUSES
 from traceattn.causes.sizing import UnsizableError, describe_size, per_unit_of_work, size_of
 from traceattn.quantities import share_of
@@ -29,9 +30,7 @@ from traceattn.replay.scenarios import Scenario, Size
 from traceattn.replay.study import Study
 from traceattn.replay.work import StepWork
 from traceattn.timeline import host_names
-from traceattn.timeline.categories import Category
 from traceattn.waits.parts import WORK_PARTS
-from traceattn.waits.transfers import is_transfer
 
 MOST_TUNING_SHARE = 0.2  # of the GPU's time; chosen, not measured
 
@@ -192,13 +191,9 @@ def _why_not_from_cold_steps(study: Study, scenario: Scenario) -> str | None:
 
 
 def _of_gpu_work(scenario: str, applied: Applied) -> Prediction:
-    """Collectives wait for other cold ranks, and a transfer may be that of the weights, so both are left out.
-
-    The low end of the range keeps them, in case every step has them.
-    """
+    """What may be of the start is left out. The low end of the range keeps it, in case every step has it."""
     study, work, edit = applied.step.study, applied.step.work, applied.edits.likeliest
-    is_left_out = (work.category == Category.COMMUNICATION) | is_transfer(study.timeline, study.category)
-    before_ns = np.where(is_left_out, 0, work.traced_ns)
+    before_ns = np.where(may_be_of_the_start(work), 0, work.traced_ns)
     after_ns = before_ns * np.array([edit.remaining(part) for part in WORK_PARTS])[work.category]
     after_ns[study.attention.work_where(lambda kind: not kind.fused)] *= edit.remaining("fused")
     totals_ns = [after_ns @ one.pieces.device_share if one.pieces else after_ns.sum() for one in applied.edits]

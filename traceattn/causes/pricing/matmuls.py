@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from traceattn.causes.pricing.transfers import may_be_of_the_start
 from traceattn.cost.families import PRODUCTS
 from traceattn.cost.kernels import NamedDtype, dtype_in_name, ran_on_tf32, traits_of
 from traceattn.cost.kinds import HALF_DTYPES, OpKind
@@ -70,7 +71,9 @@ def matmul_times_ns(work: StepWork, precision: Precision, *, padded: bool) -> Fl
 
 
 def share_of_work_text(work: StepWork, which: Mask) -> str:
-    return f"{percent(share_of(work.ms(which), work.ms(work.traced_ns >= 0)))} of the GPU's work"
+    """In a cold trace it is a share of the same work that the gain is of."""
+    whole = work.traced_ns >= 0 if work.timeline.warmup.is_typical else ~may_be_of_the_start(work)
+    return f"{percent(share_of(work.ms(which), work.ms(whole)))} of the GPU's work"
 
 
 def needs_grad_scaler(work: StepWork) -> bool:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from traceattn.replay.study import Study
-from traceattn.timeline.categories import OPTIMIZER
+from traceattn.replay.work import StepWork
+from traceattn.timeline.categories import OPTIMIZER, Category
 from traceattn.timeline.steps import OPTIMIZER_STEP
 from traceattn.trace.events import Floats, Kind, Mask
 from traceattn.waits.transfers import DOWNLOAD_NAME, UPLOAD_NAME, is_transfer
@@ -59,3 +60,8 @@ def exposed_ms(study: Study, which: Mask) -> float:
 def computing_ms(study: Study) -> float:
     """A copy can hide only behind as much computation as the step has."""
     return study.busy_ms - study.budget_ms["communication"] - study.exposed_transfer_ms
+
+
+def may_be_of_the_start(work: StepWork) -> Mask:
+    """In a cold trace, collectives wait for other cold ranks, and a transfer may be that of the weights."""
+    return (work.category == Category.COMMUNICATION) | is_transfer(work.timeline, work.study.category)[work.window]
