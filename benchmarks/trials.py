@@ -2,17 +2,16 @@
 
     python benchmarks/trials.py FOLDER [SCRIPT[:FIX,...] ...]
 
-It needs a CUDA GPU, transformers, accelerate, Lightning and timm. All scripts run at once, and take turns on the GPU.
+It needs a CUDA GPU, transformers, accelerate, Lightning and timm, and a machine that does nothing else.
 """
 
 import argparse
 import json
-import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
@@ -25,12 +24,19 @@ CASES = (
     "with_trainer.py:sdpa+no-recompute",
     "images.py:channels-last",
 )
+RUNS_BY_ITSELF = 2  # as many as the shortest proof has
+
+
+def step_by_itself_ms(script: str, folder: Path) -> float:
+    command = [sys.executable, HERE / "time_script.py", script]
+    output = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, check=True).stdout
+    return float(output.split()[-1])
 
 
 def measure(case: str, folder: Path, minutes: float) -> str:
     script, _, fixes = case.partition(":")
     own = shutil.copytree(HERE / "trial_scripts", folder / Path(script).stem)
-    options = [*(["--fix", fixes] if fixes else []), "--minutes", str(minutes), "--hang-after", str(minutes * 60)]
+    options = [*(["--fix", fixes] if fixes else []), "--minutes", str(minutes)]
     began_s = time.monotonic()
     with (own / "try.log").open("wb") as log:
         command = [sys.executable, "-m", "traceattn", "try", *options, "--report", "trial.json", script]
@@ -40,28 +46,30 @@ def measure(case: str, folder: Path, minutes: float) -> str:
     if not result.get("patch"):
         return f"| `{script}` | no patch: see {own / 'try.log'} | | | | | | |"
     subprocess.run(result["apply"], shell=True, cwd=own, check=True)
-    alone = subprocess.run([sys.executable, script], cwd=own, env=os.environ | {"TIME_ALONE": "1"}, capture_output=True)
-    proof, alone_ms = result["proof"], float(alone.stdout.rpartition(b"STEP_MS")[2] or "nan")
-    steps = (f"{step_ms:.1f}" for step_ms in (proof["baseline_ms"], proof["step_ms"], alone_ms))
-    cells = [f"`{script}`", f"`{result['best']}`", *steps, f"{proof['step_ms'] / alone_ms - 1:+.1%}"]
-    return f"| {' | '.join(cells)} | {result['starts']} | {took_s:.0f} |"
+    proof, runs_ms = result["proof"], [step_by_itself_ms(script, own) for _ in range(RUNS_BY_ITSELF)]
+    cells = [
+        f"`{script}`",
+        f"`{result['best']}`",
+        f"{proof['baseline_ms']:.2f}",
+        f"{proof['step_ms']:.2f}",
+        ", ".join(f"{run_ms:.2f}" for run_ms in runs_ms),
+        f"{proof['step_ms'] / statistics.fmean(runs_ms) - 1:+.1%}",
+        str(result["starts"]),
+        f"{took_s:.0f}" + ("" if proof["pairs"] else ", with no proof"),
+    ]
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="For the results. It must not exist.")
     parser.add_argument("cases", nargs="*", default=CASES)
-    parser.add_argument("--minutes", type=float, default=15)
+    parser.add_argument("--minutes", type=float, default=15, help="For each script.")
     arguments = parser.parse_args()
-    path = os.pathsep.join(filter(None, [str(HERE / "trial_turns"), os.environ.get("PYTHONPATH")]))
-    # Shared memory is the one place where the runs see one another's writes.
-    os.environ |= {"TURNS_FILE": os.environ.get("TURNS_FILE", "/dev/shm/traceattn-turns"), "PYTHONPATH": path}
-    print("| Script | Patch | Before, ms | `try`, ms | By itself, ms | Difference | Starts | Seconds |")
+    print("| Script | Patch | Before, ms | `try`, ms | By itself, ms | Difference | Starts | Time to the patch, s |")
     print("|---|---|--:|--:|--:|--:|--:|--:|")
-    with ThreadPoolExecutor(len(arguments.cases)) as pool:
-        for case in arguments.cases:
-            row = pool.submit(measure, case, arguments.folder.absolute(), arguments.minutes)
-            row.add_done_callback(lambda done: print(done.result(), flush=True))
+    for case in arguments.cases:
+        print(measure(case, arguments.folder.absolute(), arguments.minutes), flush=True)
 
 
 if __name__ == "__main__":
