@@ -54,7 +54,8 @@ def test_the_time_to_issue_a_short_step_is_that_of_a_warm_host(tmp_path, read):
     steps = {"large": step_of(8, 2048), "small": step_of(1, 128)}
     paths = record_steps(steps, {name: tmp_path / name for name in steps}, Options(timed=60))
     large, small = (read(paths[name][0]).recorded for name in steps)
-    assert min(large["host_issue_ms"]) == pytest.approx(median(small["step_ms"]), rel=0.5)
+    # A cold host takes over twice as long. On a shared machine, so does a warm one for spells of many steps.
+    assert 0.5 * min(small["step_ms"]) < min(large["host_issue_ms"]) < 1.5 * median(small["step_ms"])
 
 
 def test_torchs_reasons_are_stored(record):

@@ -184,7 +184,10 @@ class Recorder:
 
     def _run(self) -> Steps[None]:
         session, schedule = self._session, self._session.schedule
-        with session.destination.claimed(), session.extras.watching(), watching_captures(), noting_calls():
+        with session.destination.claimed(), session.extras.watching(), ExitStack() as for_trace:
+            if not self._times_only:
+                for_trace.enter_context(watching_captures())
+                for_trace.enter_context(noting_calls())
             self._say("Warming up")
             yield from session.timer.settle(schedule.skip)
             if schedule.timed:

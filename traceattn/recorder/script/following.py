@@ -55,8 +55,9 @@ class Follower:
         if self._plan.observer:
             self._observer = pkgutil.resolve_name(self._plan.observer)(self._plan.observer_spec)
         self._hooks.enter_context(signs_wrapped())
-        self._hooks.enter_context(watching_captures())
-        self._hooks.enter_context(noting_calls())
+        if not self._plan.times_only:
+            self._hooks.enter_context(watching_captures())
+            self._hooks.enter_context(noting_calls())
         self._hooks.enter_context(self._finder.listening())
         self._hooks.enter_context(wrapped(multiprocessing.process.BaseProcess, "join", self._ending_with_children))
         atexit.register(self._finish)

@@ -26,17 +26,34 @@ from traceattn.recorder.trial.seeding import Seeding
 from traceattn.trace.formats.trial import WATCHED_STEPS, Observed, Option, RunConfig
 
 
-class Observer:
+class TimingObserver:
+    """For a repeat, which is only timed. It checks nothing, since the checks lengthen a step that the host limits."""
+
     def __init__(self, config_json: str) -> None:
-        self._config = config = msgspec.json.decode(config_json, type=RunConfig)
+        self._config = msgspec.json.decode(config_json, type=RunConfig)
         self._seeding = Seeding()
-        self._losses = Losses()
-        self._batches = Batches()
-        self._masks = MaskWatch() if config.read_masks else None
-        self._steps = 0
-        self._models = Models(self._adopt)
         self._contention = Contention()
         self._heartbeat: Heartbeat | None = None
+
+    def on_step(self, phase: Phase) -> None:
+        self._heartbeat = self._heartbeat or Heartbeat(Path(self._config.heartbeat_folder))
+        self._heartbeat.beat()
+        self._contention.on_step(phase)
+
+    def result(self) -> str:
+        return msgspec.json.encode(Observed(queued_share=self._contention.share)).decode()
+
+
+class Observer(TimingObserver):
+    """For the first run of a variant, by which its training is judged."""
+
+    def __init__(self, config_json: str) -> None:
+        super().__init__(config_json)
+        self._losses = Losses()
+        self._batches = Batches()
+        self._masks = MaskWatch() if self._config.read_masks else None
+        self._steps = 0
+        self._models = Models(self._adopt)
         self._first_call_s: float | None = None
         self._watched_until_s: float | None = None
         self._trains = False
@@ -46,9 +63,7 @@ class Observer:
         self._start_watching()
 
     def on_step(self, phase: Phase) -> None:
-        self._heartbeat = self._heartbeat or Heartbeat(Path(self._config.heartbeat_folder))
-        self._heartbeat.beat()
-        self._contention.on_step(phase)
+        super().on_step(phase)
         self._steps += 1
         self._batches.on_step()
         self._losses.step += 1

@@ -25,6 +25,7 @@ LOG_TAIL_BYTES = 1 << 16
 MOST_ERROR_CHARS = 300
 
 _OBSERVER = "traceattn.recorder.trial.observer:Observer"
+_TIMING_OBSERVER = "traceattn.recorder.trial.observer:TimingObserver"
 _TRACE_NAME = re.compile(r"rank\d+(\.cycle\d+)?\.json\.gz")
 _ERROR_LINE = re.compile(r"^(?:\[rank\d+\]: ?)?((?:\w+\.)*\w*(?:Error|Exception|Failed|Unsupported)\b(?::.*)?)$", re.M)
 # Launchers report their own error after the one that matters.
@@ -134,9 +135,10 @@ def start_script(
             return hung
 
         config = RunConfig(redraw=redraw, read_masks=read_masks, heartbeat_folder=str(heartbeats))
+        observer = _TIMING_OBSERVER if plan.times_only else _OBSERVER
         outcome = run_recorded(
             command,
-            replace(plan, quiet=True, observer=_OBSERVER, observer_spec=msgspec.json.encode(config).decode()),
+            replace(plan, quiet=True, observer=observer, observer_spec=msgspec.json.encode(config).decode()),
             timeout_s=timeout_s,
             give_up=has_hung,
             may_restart=not (read_masks or plan.times_only),  # Neither is meant to leave a trace.
