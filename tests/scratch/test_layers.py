@@ -81,7 +81,8 @@ def test_an_unknown_writer_is_held_back_or_fails(held, setting, succeeds, finish
 def test_read_only_mounts_guard_what_no_overlay_covers(tmp_path, prefix_for, finished_run, checksums):
     program = f"""
 from traceattn.recorder.scratch import layout, mounts
-mounts.enter_namespace(layout.Layout({str(tmp_path)!r}, "", ["/dev", "/proc"], [], overlay=False), "user-namespace")
+no_overlay = layout.Layout({str(tmp_path)!r}, "", "", ["/dev", "/proc"], [], overlay=False)
+mounts.enter_namespace(no_overlay, "user-namespace")
 {NATIVE_DAMAGE}"""
     before = checksums(tmp_path)
     done = subprocess.run([*prefix_for("overlay alone"), sys.executable, "-c", program], capture_output=True, text=True)

@@ -5,6 +5,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from importlib.util import find_spec
 from pathlib import Path
@@ -112,17 +113,46 @@ finally:
     assert checksums(home) == before
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("setting", ["all", "all without root", "all where nothing can be mounted"])
-def test_try_compiles_for_the_gpu_under_the_layer(setting, home, checksums, prefix_for, tmp_path, monkeypatch):
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+def test_a_loaders_workers_find_room_for_their_sockets_in_a_long_tmpdir(home, prefix_for, monkeypatch):
     Path("train.py").write_text("""
+import os, torch
+print(os.environ["TMPDIR"], os.path.realpath(os.environ["TMPDIR"]), flush=True)
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters())
+for x in torch.utils.data.DataLoader(torch.ones(100, 2), num_workers=1, timeout=20):
+    model(x).sum().backward()
+    optimizer.step()
+""")
+    with tempfile.TemporaryDirectory(dir="/tmp", prefix="x" * 60) as folder:  # just short enough for the script alone
+        monkeypatch.setenv("TMPDIR", folder)
+        done = run(*prefix_for("all where nothing can be mounted"), *TRACEATTN, "record", *QUICK, "train.py")
+        given, real = map(Path, done.stdout.split()[:2])
+        assert real.parent == Path(folder).resolve() and not given.is_symlink() and not real.exists()
+
+
+ON_GPU = ["all", "all without root", "all where nothing can be mounted"]
+
+
+@pytest.mark.parametrize(
+    ("device", "setting"),
+    [("cpu", ON_GPU[-1]), *(pytest.param("cuda", setting, marks=pytest.mark.gpu) for setting in ON_GPU)],
+)
+def test_a_script_compiles_under_the_layer(device, setting, home, checksums, prefix_for, tmp_path, monkeypatch):
+    if device == "cpu" and not shutil.which("g++"):
+        pytest.skip("needs a C++ compiler")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.delenv("TMPDIR")  # That of the fixture can be too long for the workers' sockets, with or without us.
+    Path("train.py").write_text(f"""
 import torch
-model = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(512, 8, dropout=0, batch_first=True), 2).cuda()
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).sin()
+model = Model(8, 8, device={device!r})
+model.compile()
 optimizer = torch.optim.AdamW(model.parameters())
 try:
-    for x in torch.utils.data.DataLoader(torch.randn(8000, 1, 512), 32, num_workers=2, pin_memory=True):
-        model(x.cuda().expand(-1, 512, -1)).square().mean().backward()
+    for x in torch.utils.data.DataLoader(torch.randn(400, 8), 4, num_workers=2, pin_memory=True, timeout=60):
+        model(x.to({device!r})).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 finally:
@@ -130,7 +160,6 @@ finally:
 """)
     Path("model.pt").write_text("trained")
     before = checksums(home)
-    tried = run(*prefix_for(setting), *TRACEATTN, "try", "--fix", "compile", "-o", tmp_path / "t", "train.py")
-    print(tried.stdout, tried.stderr)
-    assert re.search(r"compile +(faster|slower|same)", tried.stdout) and "Held back 1 written file" in tried.stderr
-    assert checksums(home) == before and any((tmp_path / "inductor").iterdir())
+    recorded = run(*prefix_for(setting), *TRACEATTN, "record", "-o", tmp_path / "t", "train.py")
+    assert "Held back 1 written file" in recorded.stderr and checksums(home) == before
+    assert any((tmp_path / "inductor").rglob("*.so" if device == "cpu" else "*.cubin"))

@@ -1,6 +1,7 @@
 """Sets up the layers that live in Python, as each of the script's Python processes starts."""
 
 import os
+from contextlib import suppress
 
 from traceattn.recorder.scratch import guards
 from traceattn.recorder.scratch.file_calls import FileCalls, redirect_file_calls
@@ -18,6 +19,8 @@ def hold_back_this_process() -> None:
         # A daemon has started this process, as Slurm's does, so it has inherited nothing from `launch`.
         make_tree(layout)
         os.makedirs(layout.temporary, exist_ok=True)
+        with suppress(OSError):  # Only another machine lacks it.
+            os.symlink(layout.temporary, layout.short_temporary)
         if layout.kernel_guard:
             guards.apply_landlock(layout.writable)
         if not guards.is_guarded(layout):

@@ -80,11 +80,26 @@ def _make_layout(
     else:
         store = places.roomiest_folder(output) / f"{PREFIX}{os.urandom(4).hex()}"
     temporary = Path(tempfile.mkdtemp(prefix="traceattn-")).resolve()
-    stack.enter_context(opened_store(store, temporary, own_folders))
-    layout = Layout(str(store), str(temporary), [], places.user_places(command), overlay=not is_shared)
+    short_temporary = _short_path_to(temporary)
+    stack.enter_context(opened_store(store, temporary, short_temporary, own_folders))
+    user_places = places.user_places(command)
+    layout = Layout(str(store), str(temporary), str(short_temporary), [], user_places, overlay=not is_shared)
     make_tree(layout)
     Path(layout.notes).mkdir(exist_ok=True)
     ours = [layout.open_folder, layout.temporary, *(str(folder.resolve()) for folder in own_folders)]
     if is_within(str(Path.cwd()), "/dev"):
         raise TraceError(f"Writes to shared memory are not held back, and the working folder is there. {ALLOW_HINT}.")
     return layout._replace(writable=[*SYSTEM_FOLDERS, *places.caches(environment), *ours])
+
+
+def _short_path_to(folder: Path) -> Path:
+    """A socket's path has about 100 bytes at most, and a DataLoader hangs if its workers cannot make theirs in TMPDIR.
+
+    A link keeps the files on the disk that the user chose for them.
+    """
+    link = Path("/tmp", folder.name)
+    try:
+        link.symlink_to(folder)
+    except OSError:  # The folder is that path already, or /tmp takes no writes.
+        return folder
+    return link

@@ -53,9 +53,9 @@ def _move_temporary_files(layout: Layout) -> None:
     usual = os.path.realpath(os.environ.get("TMPDIR") or "/tmp")
     if is_within_any(usual, (*layout.overlaid, *layout.writable)):
         return
-    os.environ["TMPDIR"] = stand_in = layout.temporary
+    os.environ["TMPDIR"] = layout.short_temporary
     for name in os.listdir(usual) if os.access(usual, os.R_OK) else ():
-        os.symlink(f"{usual}/{name}", f"{stand_in}/{name}")
+        os.symlink(f"{usual}/{name}", f"{layout.temporary}/{name}")
 
 
 def _fail(message: str) -> NoReturn:

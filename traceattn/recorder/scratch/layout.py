@@ -12,10 +12,11 @@ ALLOW_HINT = "Give --allow-writes (allow_writes=True) to let the script write"
 
 
 class Layout(NamedTuple):
-    """All paths are absolute, and hold no symbolic links."""
+    """All paths are absolute, and only `short_temporary` may be a symbolic link."""
 
     store: str  # the folder for held-back data
-    temporary: str  # can stand in for TMPDIR, with a path that is short enough for sockets
+    temporary: str  # can stand in for TMPDIR
+    short_temporary: str  # leads there, by a path that is short enough for sockets
     writable: list[str]  # caches, devices and traceattn's own folders, which are written as usual
     places: list[str]  # the user's folders that the script is most likely to write to
     # Which layers to use, if the machine allows them.

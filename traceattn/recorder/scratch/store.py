@@ -29,7 +29,7 @@ def python_command(module: str) -> list[str]:
 
 
 @contextmanager
-def opened_store(store: Path, temporary: Path, also_remove: Sequence[Path]) -> Iterator[None]:
+def opened_store(store: Path, temporary: Path, short_temporary: Path, also_remove: Sequence[Path]) -> Iterator[None]:
     """Each traceattn that uses `store` holds a shared lock on it. Whoever can lock it alone may empty it."""
     _remove_abandoned(store.parent)
     store.mkdir(mode=0o700, exist_ok=True)
@@ -38,7 +38,7 @@ def opened_store(store: Path, temporary: Path, also_remove: Sequence[Path]) -> I
             fcntl.flock(lock, fcntl.LOCK_SH)
         # It sleeps until this process closes the pipe, which even SIGKILL does.
         cleaner = subprocess.Popen(
-            [*python_command("store"), str(lock.fileno()), store, temporary, *also_remove],
+            [*python_command("store"), str(lock.fileno()), store, temporary, short_temporary, *also_remove],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             pass_fds=[lock.fileno()],
@@ -53,10 +53,12 @@ def opened_store(store: Path, temporary: Path, also_remove: Sequence[Path]) -> I
 
 def main() -> None:
     """The cleaner, which has inherited the lock."""
-    lock, store, temporary, *others = sys.argv[1:]
+    lock, store, temporary, short_temporary, *others = sys.argv[1:]
     was_killed = not sys.stdin.buffer.read()
     if was_killed:
         _kill_script(temporary)
+    with suppress(OSError):  # It is the folder itself, and no link.
+        os.unlink(short_temporary)
     for folder in (temporary, *(others if was_killed else ())):
         _remove(folder)
     with suppress(OSError):
