@@ -4,7 +4,7 @@ import copy
 import functools
 
 import pytest
-from cause_cases import CASES
+from cause_cases import CASES, noted
 from paper_steps import advice
 
 from traceattn.causes.known.bf16 import CAST_PARAMETERS
@@ -64,6 +64,18 @@ def test_a_compiled_model_trains_saves_and_reloads(model, tmp_path, monkeypatch)
         torch, "compile", functools.partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
     )
     assert_trains_saves_and_reloads(run(*FIXES["compile"].lines, model=model)["model"], tmp_path)
+    assert graphs
+
+
+@pytest.mark.parametrize("fix", ["compile", "reduce-overhead"])
+def test_a_model_of_torchs_own_class_gets_a_line_that_compiles_it(fix, monkeypatch):
+    step = CASES[fix].fires().recorded(calls=(noted("model", 3, is_torchs_class=True),))
+    graphs, compile_with = [], torch.compile
+    monkeypatch.setattr(
+        torch, "compile", lambda model, **_: compile_with(model, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    names = run(*advice(step.load(), fix).lines, model=torch.nn.Sequential(torch.nn.Linear(2, 2)), torch=torch)
+    names["compiled_model"](torch.ones(2))
     assert graphs
 
 

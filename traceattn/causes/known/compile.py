@@ -6,6 +6,7 @@ import numpy as np
 
 from traceattn.attention.kernel_names import short_name
 from traceattn.causes.cause import Absent, Cause, Words, WorkMatch
+from traceattn.causes.frameworks import recorded_calls
 from traceattn.causes.patches import Change, Patch, UnpatchableError
 from traceattn.causes.pricing.compiling import compile_model, fusable_work, new_masks, why_not_compilable
 from traceattn.causes.pricing.memory import fuse_away_tensors
@@ -58,7 +59,7 @@ class Compile(Cause[WorkMatch]):
         return Words(
             title=f"Compile the model, to fuse {ms(match.time_ms)} of memory-bound ops",
             evidence=evidence,
-            lines=self.lines,
+            lines=compile_lines(study, ""),
             where={"category": ("elementwise", "norm", "copies")},
         )
 
@@ -88,6 +89,18 @@ def _classes(work: StepWork, which: Mask) -> str:
     )
 
 
+def compile_lines(study: Study, arguments: str) -> tuple[str, ...]:
+    """As `compiling` would edit the model that the recorder saw."""
+    models = recorded_calls(study.timeline, "model")
+    if models and all(model.values.get("is_torchs_class") for model in models):
+        return (f"{_wrapping('model', arguments)}  # call this, and save model",)
+    return (f"model.compile({arguments})",)
+
+
+def _wrapping(name: str, arguments: str) -> str:
+    return f"compiled_{name} = torch.compile({', '.join(filter(None, (name, arguments)))})"
+
+
 def compiling(sources: Sources, arguments: str) -> list[Change]:
     """Compiles each model that the script calls itself, with `arguments` such as `mode="max-autotune"`."""
     changes: list[Change] = []
@@ -101,9 +114,7 @@ def compiling(sources: Sources, arguments: str) -> list[Change]:
         calls = [call for call in calls if call.file.code(call.node.func) == name and name.isidentifier()]
         calls = [call for call in calls if statement.function in (call.statement.function, call.file.tree)]
         if calls:
-            changes += sources.insert(
-                statement, f"compiled_{name} = torch.compile({', '.join(filter(None, (name, arguments)))})"
-            )
+            changes += sources.insert(statement, _wrapping(name, arguments))
             changes += [one for call in calls for one in sources.replace(call, f"compiled_{call.file.code(call.node)}")]
     if not changes:
         raise UnpatchableError("the model is of torch's own class, so call torch.compile(model) in its place by hand")

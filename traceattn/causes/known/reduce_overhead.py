@@ -4,7 +4,7 @@ import ast
 from dataclasses import replace
 
 from traceattn.causes.cause import Absent, Cause, Match, Words
-from traceattn.causes.known.compile import compiling
+from traceattn.causes.known.compile import compile_lines, compiling
 from traceattn.causes.known.launch_overhead import launch_bound, launch_words
 from traceattn.causes.patches import Patch
 from traceattn.causes.pricing.compiling import compile_model, why_not_compilable
@@ -53,7 +53,7 @@ class ReduceOverhead(Cause[Match]):
         words = launch_words(
             study, title, "This mode replays the model's forward and backward passes as one launch each."
         )
-        return replace(words, lines=self.lines)
+        return replace(words, lines=compile_lines(study, f"mode={MODE}"))
 
     def patch_plain(self, match: Match, sources: Sources) -> Patch:
         own = [call for call in sources.calls_named("compile") if call.file.code(call.node.func) != "re.compile"]
