@@ -11,6 +11,7 @@ from torch.nn.functional import scaled_dot_product_attention as sdpa  # noqa: E4
 from traceattn.recorder.dispatch import reason_in  # noqa: E402
 from traceattn.recorder.probe import Probe, VarlenWatch, flex_call  # noqa: E402
 from traceattn.recorder.recorder import record_steps  # noqa: E402
+from traceattn.recorder.timing import compilations  # noqa: E402
 
 QUICK = Options(skip=1, timed=2, warmup=1, active=2)
 
@@ -69,6 +70,15 @@ def test_recording_changes_no_loss_weight_or_random_state_and_compiles_nothing(t
     assert recorded == train(lambda step: [step() for _ in recorded[0]])
     # Two quiet steps must follow the one that compiled.
     assert len(recorded[0]) == QUICK.total_steps + 2 * compiled
+
+
+def test_the_probe_is_not_compiled_where_the_compiler_has_skipped_the_model(tmp_path, read):
+    torch.compiler.reset()
+    model, graphs = torch.nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), []
+    model.compile(backend=lambda graph, _: graphs.append(graph) or graph)  # torch skips its own classes
+    before = compilations()
+    (path,) = record_steps({"a": lambda: model(torch.ones(2, 4, 8))}, {"a": tmp_path}, QUICK)["a"]
+    assert read(path).recorded["sdpa"] and not graphs and compilations() == before
 
 
 def test_a_recompile_during_timing_repeats_it(tmp_path, read):

@@ -11,6 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
+from traceattn.recorder.options import Options
+from traceattn.recorder.script.plan import Plan
+from traceattn.recorder.trial.running import start_script
+
 pytest.importorskip("torch")
 
 PROGRAM = Path(sys.executable).with_name("traceattn")
@@ -188,3 +192,30 @@ def test_unusable_input_is_named(command, tmp_path, arguments, message):
     done = command("try", *arguments, status=2)
     assert message in done.stderr
     assert "Traceback" not in done.stderr
+
+
+COMPILED_STEP = """
+import torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.AdamW(model.parameters())
+batches = iter(torch.utils.data.DataLoader(torch.randn(400, 2), 2))
+@torch.compile(backend="eager")
+def passes():
+    model(next(batches)).square().mean().backward()
+for _ in range(200):
+    passes()
+    optimizer.step()
+"""
+
+
+@pytest.mark.parametrize("times_only", [False, True])
+def test_the_checks_of_batches_are_never_compiled_and_a_repeat_has_no_checks(times_only, tmp_path):
+    (tmp_path / "train.py").write_text(COMPILED_STEP)
+    plan = Plan(tmp_path / "run", Options(skip=1, timed=4, warmup=1, active=1), times_only=times_only)
+    command = [sys.executable, str(tmp_path / "train.py")]
+    start = start_script(command, plan, patched={}, variables={"TORCH_LOGS": "dynamo"}, timeout_s=200)
+    compiled = {Path(file).name for file in re.findall(r"start tracing \S+ (\S+):\d+", start.log.read_text())}
+    assert "train.py" in compiled and not compiled & {"batches.py", "seeding.py"}
+    (observed,) = start.ranks
+    assert bool(observed.losses) == bool(observed.epochs) == (not times_only)
+    assert len(start.step_ms) == (4 if times_only else 0)

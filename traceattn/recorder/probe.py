@@ -29,6 +29,8 @@ MOST_CALLS = 256  # decoding makes a new shape for every token
 
 def _listener(listen: Callable[..., None]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     def wrap(original: Callable[..., Any]) -> Callable[..., Any]:
+        # Where torch.compile leaves a part of the model uncompiled, it compiles each Python function that is called.
+        @torch._disable_dynamo
         def call(*args: Any, **kwargs: Any) -> Any:
             listen(*args, **kwargs)
             return original(*args, **kwargs)

@@ -44,6 +44,7 @@ class Batches:
         fetch = _BaseDataLoaderIter.__next__
 
         @functools.wraps(fetch)
+        @torch._disable_dynamo  # A compiled step may read its own batch, and would compile the fingerprint too.
         def watched(iterator: Any) -> Any:
             # A loader inside a dataset is out of sight once that dataset runs in a worker, so it never counts.
             if getattr(self._thread, "is_fetching", False) or get_worker_info() is not None:

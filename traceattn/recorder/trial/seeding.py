@@ -64,6 +64,7 @@ def _without_spare_normal(next_batch: Callable[[Any], Any]) -> Callable[[Any], A
     """numpy draws normal values in pairs, and that exchange drops the spare one. So a run with workers drops it too."""
 
     @functools.wraps(next_batch)
+    @torch._disable_dynamo  # A compiled step may read its own batch, and would compile the seeding too.
     def dropping(iterator: Any) -> Any:
         set_bit_generator(get_bit_generator())
         return next_batch(iterator)
