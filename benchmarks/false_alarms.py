@@ -18,7 +18,7 @@ from pathlib import Path
 
 import traceattn
 
-FIXES = ("fused-optimizer", "no-recompute", "channels-last", "sdpa")
+FIXES = ("fused-optimizer", "no-recompute", "sdpa")
 MOST_FALSE_SHARE = 1 / 20
 LONGEST_SPELL_S = 6.0  # about as long as a run, so that one run can meet a spell that the next one misses
 SCRIPT = """\

@@ -57,7 +57,7 @@ def main() -> None:
     was_killed = not sys.stdin.buffer.read()
     if was_killed:
         _kill_script(temporary)
-    with suppress(OSError):  # It is the folder itself, and no link.
+    with suppress(OSError):  # It may be the folder itself, and no link.
         os.unlink(short_temporary)
     for folder in (temporary, *(others if was_killed else ())):
         _remove(folder)
