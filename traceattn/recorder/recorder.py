@@ -2,8 +2,8 @@
 
 import gc
 import os
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
 
@@ -20,6 +20,13 @@ from traceattn.recorder.timing import Steps, compilations
 
 ROUNDS = 4
 LEAST_STEPS_PER_ROUND = 5
+
+
+@contextmanager
+def noting_for_trace() -> Iterator[None]:
+    """Notes what a trace needs from before its profile: the captures of CUDA graphs, and the script's own calls."""
+    with watching_captures(), noting_calls():
+        yield
 
 
 def record_steps(
@@ -47,8 +54,7 @@ def record_steps(
                 sessions[name].extras.end_step()
 
     with ExitStack() as held:
-        held.enter_context(watching_captures())
-        held.enter_context(noting_calls())
+        held.enter_context(noting_for_trace())
         for session in sessions.values():
             held.enter_context(session.destination.claimed())
         for name, session in sessions.items():
@@ -184,10 +190,8 @@ class Recorder:
 
     def _run(self) -> Steps[None]:
         session, schedule = self._session, self._session.schedule
-        with session.destination.claimed(), session.extras.watching(), ExitStack() as for_trace:
-            if not self._times_only:
-                for_trace.enter_context(watching_captures())
-                for_trace.enter_context(noting_calls())
+        noting = nullcontext() if self._times_only else noting_for_trace()
+        with session.destination.claimed(), session.extras.watching(), noting:
             self._say("Warming up")
             yield from session.timer.settle(schedule.skip)
             if schedule.timed:

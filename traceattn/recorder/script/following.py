@@ -16,13 +16,11 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
-from traceattn.recorder.attribution.graphs import watching_captures
-from traceattn.recorder.attribution.script_calls import noting_calls
 from traceattn.recorder.extra_work import signs_wrapped
 from traceattn.recorder.options import Phase
 from traceattn.recorder.patching import wrapped
 from traceattn.recorder.ranks import process_group, rank, world_size
-from traceattn.recorder.recorder import Recorder, as_trace_error
+from traceattn.recorder.recorder import Recorder, as_trace_error, noting_for_trace
 from traceattn.recorder.script.detection import MODULE, OPTIMIZER, StepFinder
 from traceattn.recorder.script.intent import seems_to_train
 from traceattn.recorder.script.plan import FIRST_STEP, Observer, Plan, from_text
@@ -56,8 +54,7 @@ class Follower:
             self._observer = pkgutil.resolve_name(self._plan.observer)(self._plan.observer_spec)
         self._hooks.enter_context(signs_wrapped())
         if not self._plan.times_only:
-            self._hooks.enter_context(watching_captures())
-            self._hooks.enter_context(noting_calls())
+            self._hooks.enter_context(noting_for_trace())
         self._hooks.enter_context(self._finder.listening())
         self._hooks.enter_context(wrapped(multiprocessing.process.BaseProcess, "join", self._ending_with_children))
         atexit.register(self._finish)
