@@ -22,7 +22,7 @@ def plain_loop():
     out.mkdir(exist_ok=True)
     saved = torch.load(out / "ckpt.pt") if (out / "ckpt.pt").exists() else {"step": 0, "model": model.state_dict()}
     model.load_state_dict(saved["model"])
-    print("resumed at", saved["step"], flush=True)
+    os.write(1, f"resumed at {saved['step']}\n".encode())  # The pieces of a `print` would mix with another rank's.
     trained = model
     if "RANK" in os.environ:
         torch.distributed.init_process_group("gloo")
