@@ -12,6 +12,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from traceattn.errors import TraceError
+from traceattn.recorder.messages import say
 
 OLDEST_TORCH = (2, 4)
 _FAILURE_SUFFIX = ".failure"
@@ -43,7 +44,7 @@ def report_failure(error: Exception, status_folder: str, *, leave: bool = True) 
     try:
         Path(status_folder, f"{os.getpid()}{_FAILURE_SUFFIX}").write_text(message, errors="replace")
     except OSError:  # The folder is on another machine.
-        print(f"traceattn: {message}", file=sys.stderr, flush=True)
+        say(message)
     if leave:
         os._exit(_EXIT_STATUS)  # An exception would come out of the script's `import torch`, and run its handlers.
 

@@ -5,6 +5,7 @@ import signal
 import sys
 from typing import NoReturn
 
+from traceattn.recorder.messages import say
 from traceattn.recorder.scratch import guards, mounts
 from traceattn.recorder.scratch.layout import ALLOW_HINT, LAYOUT_VARIABLE, Layout, is_within_any, mount_namespace
 
@@ -27,7 +28,7 @@ def main() -> NoReturn:
     elif not layout.overlaid and not guards.is_guarded(layout):
         if not guards.is_harmless_program(command[0]):
             _fail(f"This machine cannot hold back the writes of {command[0]}, which is not Python. {ALLOW_HINT}.")
-        print(f"traceattn: {NO_KERNEL_GUARD}", file=sys.stderr, flush=True)
+        say(NO_KERNEL_GUARD)
     os.environ[LAYOUT_VARIABLE] = layout.to_text()
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the command would inherit that.
         signal.signal(number, signal.SIG_DFL)
@@ -59,5 +60,5 @@ def _move_temporary_files(layout: Layout) -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"traceattn: {message}", file=sys.stderr, flush=True)
+    say(message)
     sys.exit(UNUSABLE_INPUT)

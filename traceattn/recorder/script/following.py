@@ -5,11 +5,10 @@ import multiprocessing.process
 import multiprocessing.util
 import os
 import pkgutil
-import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from traceattn.recorder.extra_work import signs_wrapped
+from traceattn.recorder.messages import say
 from traceattn.recorder.options import Phase
 from traceattn.recorder.patching import wrapped
 from traceattn.recorder.ranks import process_group, rank, world_size
@@ -222,8 +222,7 @@ class Follower:
 
     def _say(self, text: str) -> None:
         if not self._plan.quiet and rank() == 0:
-            with suppress(OSError, ValueError):  # stderr is closed, or its disk is full
-                print(f"traceattn: {text}", file=sys.stderr, flush=True)
+            say(text)
 
 
 def _leave_process_group() -> None:

@@ -3,9 +3,9 @@
 import json
 import os
 import sys
-from contextlib import suppress
 
 from traceattn.recorder.importing import after_import
+from traceattn.recorder.messages import say
 from traceattn.recorder.script.entering import PLAN_VARIABLE
 
 WATCH_VARIABLE = "TRACEATTN_WATCH"  # JSON: the folder, and the time at which the command began
@@ -28,5 +28,4 @@ def _watch(settings: str) -> None:
 
         Watcher(*json.loads(settings)).begin()
     except Exception as error:  # It is ours, and must not come out of the script's `import torch`.
-        with suppress(OSError, ValueError):
-            print(f"traceattn: this process runs unwatched ({type(error).__name__}: {error}).", file=sys.stderr)
+        say(f"this process runs unwatched ({type(error).__name__}: {error}).")

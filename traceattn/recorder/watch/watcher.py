@@ -18,6 +18,7 @@ from torch.utils.data import get_worker_info
 
 from traceattn.recorder.attribution.files import Line, Owner, owner_and_name
 from traceattn.recorder.device import gpus_in_use
+from traceattn.recorder.messages import say
 from traceattn.recorder.ranks import rank, world_size
 from traceattn.recorder.recorder import as_trace_error
 from traceattn.recorder.script.detection import StepFinder
@@ -222,9 +223,3 @@ def _text(error: Exception) -> str:
 def _encodable(text: str) -> str:
     """A file's name need not be valid UTF-8, and JSON must."""
     return text.encode(errors="replace").decode()
-
-
-def say(text: str) -> None:
-    with suppress(OSError, ValueError):  # stderr is closed, or its disk is full
-        if sys.stderr:
-            print(f"traceattn: {text}", file=sys.stderr, flush=True)
