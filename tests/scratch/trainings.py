@@ -11,8 +11,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 framework, steps = sys.argv[1], int(sys.argv[2])
 torch.manual_seed(0)
 tokens = torch.randint(32, (64, 8))
-# Beside this pause no fix gains, so that `try` has nothing to repeat or to prove.
-register_optimizer_step_pre_hook(lambda *_: time.sleep(0.1))
+
+
+@register_optimizer_step_pre_hook
+def pause(optimizer, *_):
+    """A fused optimizer wins in the plain loop alone. Elsewhere, the starts for a proof would take too long."""
+    is_winner = framework == "plain" and "RANK" not in os.environ and optimizer.defaults["fused"]
+    time.sleep(0.02 if is_winner else 0.1)
 
 
 def plain_loop():

@@ -219,3 +219,26 @@ def test_the_checks_of_batches_are_never_compiled_and_a_repeat_has_no_checks(tim
     (observed,) = start.ranks
     assert bool(observed.losses) == bool(observed.epochs) == (not times_only)
     assert len(start.step_ms) == (4 if times_only else 0)
+
+
+@pytest.mark.gpu
+def test_on_a_gpu_a_training_in_fp32_gets_a_proven_patch_for_bf16(command, tmp_path):
+    (tmp_path / "train.py").write_text("""
+import torch
+from torch import nn
+model = nn.Sequential(nn.Linear(4096, 4096), nn.ReLU(), nn.Linear(4096, 4096)).cuda()
+optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+x, y = torch.randn(8192, 4096, device="cuda"), torch.randint(16, (8192,), device="cuda")
+for _ in range(100):
+    loss = nn.functional.cross_entropy(model(x), y)
+    loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+""")
+    result = json.loads(command("try", "--fix", "bf16", "--format", "json", "train.py").stdout)
+    (row,) = result["trials"]
+    assert (result["best"], row["status"], row["loss_check"]) == ("bf16", "faster", "agree")
+    assert result["proof"]["pairs"] >= 2
+    subprocess.run(result["apply"], shell=True, cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "train.py"], cwd=tmp_path, check=True)
+    assert 'torch.autocast("cuda"' in (tmp_path / "train.py").read_text()
