@@ -50,8 +50,11 @@ def _parts(select_backward: Inputs) -> int:
 
 
 def _unfolded_convolutions(work: StepWork) -> Mask:
-    unfolds = work.kernels_named(r"\b(im2col|col2im|vol2col|vol2im)_kernel") & work.under_op("^aten::convolution")
-    return np.isin(work.call, work.call[unfolds & (work.call >= 0)])
+    """With all else that such a call launches, such as a fill of the bias for each sample and channel."""
+    calls = work.timeline.ops.named("^aten::convolution").outermost()
+    unfolds = work.kernels_named(r"\b(im2col|col2im|vol2col|vol2im)_kernel")
+    unfolding = np.unique(calls.innermost(work.work.place[unfolds]))
+    return calls.take(unfolding[unfolding >= 0]).encloses(work.work.place)
 
 
 def _delta_rule_in_torch(work: StepWork) -> Mask:
