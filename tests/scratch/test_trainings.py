@@ -42,6 +42,7 @@ def home(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path / "home/project")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
+    monkeypatch.delenv("TRITON_CACHE_DIR", raising=False)  # torch sets it once any test in this process has compiled
     monkeypatch.setenv("TMPDIR", str(tmp_path / "home/tmp"))
     return tmp_path / "home"
 

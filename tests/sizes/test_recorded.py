@@ -66,6 +66,13 @@ def assert_predicts_peak(report, scenario, other, tolerance):
     assert seen_peak_mb(report) + more_mb == pytest.approx(seen_peak_mb(other), rel=tolerance)
 
 
+def assert_trimming_keeps_the_peak(report, longest):
+    """Some batch of the run may still have the full length."""
+    peak_mb = report.to_dict()["memory"]["peak_mb"]
+    assert report.what_if("trim-padding").peak_memory_mb == pytest.approx(peak_mb)
+    assert report.what_if(length=longest).peak_memory_mb < peak_mb
+
+
 @pytest.fixture(scope="module")
 def base():
     return record()
@@ -113,6 +120,7 @@ def test_the_peak_at_another_size(base, scenario, settings, tolerance):
 @pytest.mark.gpu
 def test_the_peak_on_a_gpu_and_whether_it_fits():
     report = record(batch=64, length=128, real=[40] * 64, shown_by="mask", device="cuda")
+    assert_trimming_keeps_the_peak(report, 40)
     for scenario, settings in (
         ("batch=3x", {"batch": 192, "length": 128}),
         ("length=4x", {"batch": 64, "length": 512}),
@@ -120,7 +128,6 @@ def test_the_peak_on_a_gpu_and_whether_it_fits():
         assert_predicts_peak(report, scenario, record(**settings, device="cuda"), 0.05)
         assert report.what_if(scenario).fits is True
     assert report.what_if(length="64x").fits is False  # each layer's scores take 137 GB
-    assert report.what_if("trim-padding").peak_memory_mb == report.what_if(length=40).peak_memory_mb
 
 
 def test_the_peak_without_checkpointing(base):
@@ -142,6 +149,7 @@ def test_padding_is_counted_and_trimming_is_advised(shown_by):
     assert (advice.kind, advice.title) == ("advice", "Pad each batch to its longest sequence, 32 tokens, not to 128")
     assert "88% of the tokens" in advice.text
     assert report.what_if("trim-padding").step_ms == report.what_if(length=32).step_ms
+    assert_trimming_keeps_the_peak(report, 32)
 
 
 def test_a_batch_that_its_longest_sequence_fills_is_left_alone(base):
