@@ -66,7 +66,8 @@ def test_record_and_try_leave_a_finished_training_as_it_was(framework, home, che
         assert len(logs) >= 3 and all("resumed at 10" in log for log in logs)
         traced = {path.parent.name for path in trials.glob("*/rank0.json.gz")}
         assert traced == {"baseline", "rerun", "fused-optimizer"}
-        assert (trials / "fix.patch").exists() == (framework == "plain")
+        if framework == "plain":
+            assert (trials / "fix.patch").exists() and "proof:" in tried.stderr
         assert tried.stderr.count("Held back") == 1
         assert checksums(home) == before
 
