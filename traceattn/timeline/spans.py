@@ -78,6 +78,11 @@ class Spans(Struct, frozen=True, dict=True):
             unsettled = unsettled[found[unsettled] >= 0]
         return found
 
+    def around(self, places: Ints) -> "Spans":
+        """The spans that are the innermost at any of these places."""
+        found = np.unique(self.innermost(places))
+        return self.take(found[found >= 0])
+
     def encloses(self, places: Ints) -> Mask:
         return pick(np.maximum.accumulate(self.end), np.searchsorted(self.start, places, "right") - 1) > places
 

@@ -39,8 +39,7 @@ def _selects_in_a_loop(work: StepWork) -> Mask:
     if len(selects) < MANY_SELECTS * timeline.steps or not all(kind.fused for kind in work.study.attention.kinds):
         return np.zeros(len(work), bool)
     is_of_many = np.array([_parts(timeline.events.inputs_of(row)) >= MANY_SELECTS for row in selects.row.tolist()])
-    nodes = np.unique(engine.innermost(selects.start[is_of_many]))
-    return engine.take(nodes[nodes >= 0]).encloses(work.work.place)
+    return engine.around(selects.start[is_of_many]).encloses(work.work.place)
 
 
 def _parts(select_backward: Inputs) -> int:
@@ -53,8 +52,7 @@ def _unfolded_convolutions(work: StepWork) -> Mask:
     """With all else that such a call launches, such as a fill of the bias for each sample and channel."""
     calls = work.timeline.ops.named("^aten::convolution").outermost()
     unfolds = work.kernels_named(r"\b(im2col|col2im|vol2col|vol2im)_kernel")
-    unfolding = np.unique(calls.innermost(work.work.place[unfolds]))
-    return calls.take(unfolding[unfolding >= 0]).encloses(work.work.place)
+    return calls.around(work.work.place[unfolds]).encloses(work.work.place)
 
 
 def _delta_rule_in_torch(work: StepWork) -> Mask:
